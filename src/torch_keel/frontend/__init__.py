@@ -1,0 +1,3 @@
+"""Where Keel meets PyTorch: registration, ``torch.keel``, the CPU fallback, autocast and collectives."""
+
+NAME = "keel"

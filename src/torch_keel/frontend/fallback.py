@@ -1,0 +1,153 @@
+"""The one route from Keel to the CPU, for ops with no GPU kernel. It obeys ``KEEL_FALLBACK``."""
+
+import contextlib
+import inspect
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from torch_keel.frontend import NAME
+from torch_keel.frontend.mirror import Mirror, tensors_in
+from torch_keel.ops import generators, registry, routes
+from torch_keel.runtime import devices
+from torch_keel.runtime.settings import settings
+
+# Batch norm updates these in place, though its schemas do not say so.
+_SILENTLY_WRITTEN = {"running_mean", "running_var"}
+# CUDA takes these from the CPU too.
+_MAY_BE_ON_CPU = {"indices", "lengths", "input_lengths", "target_lengths", "batch_sizes"}
+
+_counts: Counter[str] = Counter()
+_warned: set[str] = set()
+_lock = threading.RLock()
+
+
+def fallbacks(reset: bool = False) -> dict[str, int]:
+    """How many times each op has run on the CPU, most frequent first. ``reset=True`` starts the count again."""
+    with _lock:
+        counts = dict(_counts.most_common())
+        if reset:
+            _counts.clear()
+    return counts
+
+
+def catch_all(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs an op that has no kernel registered under its own name."""
+    kernel = registry.LATE_KERNELS.get(op.name()) or routes.route(op)
+    if kernel is not None:
+        return kernel(*args, **kwargs)
+    return run_on_cpu(op, args, kwargs, "Keel has no kernel for it")
+
+
+def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:
+    """Runs the op on host copies of its tensors, keeping its in-place, ``out=`` and aliasing rules."""
+    name = op.name()
+    schema = {argument.name: argument for argument in op._schema.arguments}
+    values = dict(zip(schema, args)) | dict(kwargs)
+    device = _common_device(name, values)
+    if op.is_view:
+        raise NotImplementedError(f"{name}: {reason}, and a view cannot come from the CPU fallback.")
+    _permit(name, reason)
+
+    outs = [key for key in values if schema[key].is_out]
+    written = [key for key in values if schema[key].is_write or key in _SILENTLY_WRITTEN]
+    with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
+        mirror = Mirror(
+            read=tensors_in([value for key, value in values.items() if key not in outs]),
+            written=tensors_in([values[key] for key in written]),
+        )
+        on_host = {key: mirror.to_host(value) for key, value in values.items()}
+        _wrap_numbers(op, on_host)
+        with _random_state_of(device, op, on_host):
+            result = _call(op, on_host, len(args), reason)
+        mirror.write_back()
+        return mirror.to_device(result, device, name)
+
+
+def _common_device(name: str, values: Mapping[str, Any]) -> torch.device:
+    found = {
+        tensor.device: None
+        for key, value in values.items()
+        for tensor in tensors_in(value)
+        if not (tensor.is_cpu and (tensor.dim() == 0 or key in _MAY_BE_ON_CPU))
+    }
+    if len(found) > 1:
+        first, second, *_ = found
+        raise RuntimeError(
+            f"{name}: Expected all tensors to be on the same device, but found at least two devices, "
+            f"{first} and {second}! Move one of them with .to()."
+        )
+    device = values.get("device")
+    if not isinstance(device, torch.device):
+        device = next(iter(found), torch.device(NAME))
+    return torch.device(NAME, devices.current()) if device == torch.device(NAME) else device
+
+
+def _permit(name: str, reason: str) -> None:
+    mode = settings.fallback
+    if mode == "error":
+        raise NotImplementedError(
+            f"{name}: {reason}, and the CPU fallback is off. Set KEEL_FALLBACK=warn to run this op on the CPU."
+        )
+    with _lock:
+        _counts[name] += 1
+        if mode != "warn" or name in _warned:
+            return
+        _warned.add(name)
+    warnings.warn(
+        f"{name}: {reason}, so it runs on the CPU, which is slower. "
+        "KEEL_FALLBACK=allow hides this warning, and KEEL_FALLBACK=error forbids the fallback.",
+        stacklevel=_users_frame(),
+    )
+
+
+def _users_frame() -> int:
+    """The ``stacklevel`` of the nearest caller outside Keel and PyTorch."""
+    level, frame = 0, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in ("torch", "torch_keel"):
+        level, frame = level + 1, frame.f_back
+    return level
+
+
+def _wrap_numbers(op: OpOverload, values: dict[str, Any]) -> None:
+    """A kernel gets a Python number where its caller wrapped one in a tensor, but few ops take it back that way."""
+    if torch._C._should_allow_numbers_as_tensors(op._opname):
+        return
+    for argument in op._schema.arguments:
+        number = values.get(argument.name)
+        if isinstance(number, int | float | complex) and argument.type.isSubtypeOf(torch._C.OptionalType.ofTensor()):
+            dtype = torch.result_type(tensors_in(list(values.values()))[0], number)
+            exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
+            values[argument.name] = torch.tensor(number, dtype=exact, device="cpu").to(dtype)
+
+
+@contextlib.contextmanager
+def _random_state_of(device: torch.device, op: OpOverload, values: Mapping[str, Any]) -> Iterator[None]:
+    """Lends the device's random state to the CPU: seeding the device fixes the result, and the CPU's state is kept."""
+    if torch.Tag.nondeterministic_seeded not in op.tags or values.get("generator") is not None:
+        yield
+        return
+    ours, cpus = generators.default_generator(device.index), torch.default_generator
+    with _lock:
+        saved = cpus.get_state()
+        cpus.set_state(ours.get_state())
+        try:
+            yield
+        finally:
+            ours.set_state(cpus.get_state())
+            cpus.set_state(saved)
+
+
+def _call(op: OpOverload, values: Mapping[str, Any], positional: int, reason: str) -> Any:
+    items = list(values.items())
+    try:
+        return op(*[value for _, value in items[:positional]], **dict(items[positional:]))
+    except NotImplementedError as error:
+        if "'CPU' backend" not in str(error):
+            raise
+        raise NotImplementedError(f"{op.name()}: {reason}, and the CPU has no kernel to fall back on.") from None

@@ -1,0 +1,85 @@
+"""Host copies of an op's tensors, with the same strides and the same overlaps as on the device."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from torch_keel.frontend import NAME
+
+_WIDEST_ITEM = 16  # bytes in a complex128: a copy that starts at a multiple of this suits a view of any dtype
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The bytes of its storage that a tensor with elements lies between."""
+    first = int(tensor.storage_offset())
+    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return first * tensor.itemsize, (last + 1) * tensor.itemsize
+
+
+def _view(block: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
+    offset = like.storage_offset() - start // like.itemsize if like.numel() else 0
+    view = block.new_empty(0, dtype=like.dtype).set_(block.untyped_storage(), offset, like.shape, like.stride())
+    torch._C._set_conj(view, like.is_conj())
+    torch._C._set_neg(view, like.is_neg())
+    return view
+
+
+class Mirror:
+    def __init__(self, read: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+        self._written = [tensor for tensor in written if tensor.device.type == NAME]
+        self._hosts: dict[int, torch.Tensor] = {}
+        needed = {id(tensor) for tensor in read}
+        sharing: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
+        for tensor in read + written:
+            if tensor.device.type == NAME:
+                sharing[tensor.untyped_storage().data_ptr() if tensor.numel() else -id(tensor)].append(tensor)
+        for group in sharing.values():
+            self._download(group, any(id(tensor) in needed for tensor in group))
+
+    def _download(self, group: list[torch.Tensor], needed: bool) -> None:
+        """Gives the tensors of one storage one block of host memory. A mere ``out=`` is never read."""
+        extents = [_extent(tensor) for tensor in group if tensor.numel()] or [(0, 0)]
+        start = min(low for low, _ in extents) // _WIDEST_ITEM * _WIDEST_ITEM
+        size = max(high for _, high in extents) - start
+        block = torch.empty(size, dtype=torch.uint8, device="cpu")
+        if needed and size:
+            source = group[0].new_empty(0, dtype=torch.uint8)
+            block.copy_(source.set_(group[0].untyped_storage(), start, (size,), (1,)))
+        self._hosts.update((id(tensor), _view(block, start, tensor)) for tensor in group)
+
+    def to_host(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self.to_host(item) for item in value]
+        if isinstance(value, torch.device) and value.type == NAME:
+            return torch.device("cpu")
+        return self._hosts.get(id(value), value)
+
+    def write_back(self) -> None:
+        for tensor in self._written:
+            host = self._hosts[id(tensor)]
+            if host.shape != tensor.shape or host.stride() != tensor.stride():
+                tensor.set_(tensor.untyped_storage(), tensor.storage_offset(), host.shape, host.stride())
+            tensor.copy_(host)
+
+    def to_device(self, result: Any, device: torch.device, op_name: str) -> Any:
+        """The op's result as it should leave the kernel: written arguments themselves, and uploads of the rest."""
+        if isinstance(result, list | tuple):
+            items = [self.to_device(item, device, op_name) for item in result]
+            return items if isinstance(result, list) else tuple(items)
+        if not isinstance(result, torch.Tensor):
+            return result
+        if result.layout != torch.strided or result.is_quantized or result.is_nested:
+            raise NotImplementedError(
+                f"{op_name}: Keel holds no sparse, quantized or nested tensors. Call this op on a CPU tensor."
+            )
+        for tensor in self._written:
+            if self._hosts[id(tensor)] is result:
+                return tensor
+        return result.to(device)

@@ -1,0 +1,26 @@
+"""Each file here changes one thing inside PyTorch, and begins with the reason.
+
+A patch leaves the behaviour and the speed of CPU tensors alone. The two that cannot, `current_index` and
+`pinned_factories`, are not in the list below: they are installed when a program first needs them.
+"""
+
+import importlib
+
+AT_IMPORT = (
+    "accelerator",
+    "autocast_cache",
+    "backward",
+    "generator",
+    "lazy_bits",
+    "lazy_clone",
+    "pinned_memory",
+    "record_stream",
+    "shallow_copy",
+    "storage",
+    "stream_and_event",
+)
+
+
+def install() -> None:
+    for name in AT_IMPORT:
+        importlib.import_module(f"{__name__}.{name}").install()

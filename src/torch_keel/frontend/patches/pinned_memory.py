@@ -1,0 +1,25 @@
+"""``pin_memory()`` needs a C++ allocator, and raises without one.
+
+Keel stages every transfer through its own mapped memory, so pinning could gain nothing: it is a copy with a label.
+"""
+
+import torch
+
+from torch_keel.frontend import dispatcher
+
+
+def label(tensor: torch.Tensor) -> torch.Tensor:
+    tensor.untyped_storage()._keel_pinned = True  # type: ignore[attr-defined]
+    return tensor
+
+
+def _pin_memory(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
+    return label(tensor.clone())
+
+
+def _is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool:
+    return hasattr(tensor.untyped_storage(), "_keel_pinned")
+
+
+def install() -> None:
+    dispatcher.implement({"_pin_memory": _pin_memory, "is_pinned": _is_pinned}, "CPU")

@@ -1,0 +1,31 @@
+"""Makes ``"keel"`` a PyTorch device."""
+
+import sys
+
+import torch
+
+from torch_keel.frontend import NAME, dispatcher, requirements
+
+
+def register() -> None:
+    requirements.check()
+    torch.utils.rename_privateuse1_backend(NAME)
+
+    # These are imported late: they need the device's name, and a PyTorch that has passed the check.
+    from torch_keel.frontend import guard
+
+    guard.install()
+
+    from torch_keel.frontend import api, autocast, fallback, patches
+    from torch_keel.ops import registry
+
+    torch._register_device_module(NAME, api)
+    sys.modules[f"torch.{NAME}.amp"] = api.amp
+    torch.utils.generate_methods_for_privateuse1_backend()
+
+    dispatcher.implement(registry.KERNELS, "PrivateUse1")
+    dispatcher.implement(registry.AUTOGRAD_KERNELS, "AutogradPrivateUse1")
+    dispatcher.catch_all(fallback.catch_all, "PrivateUse1")
+    registry.set_fallback(fallback.run_on_cpu)
+    autocast.install()
+    patches.install()

@@ -1,0 +1,53 @@
+"""Refuses, at import, a PyTorch that lacks something Keel is built on."""
+
+from operator import attrgetter
+
+import torch
+
+from torch_keel.frontend import NAME
+
+OLDEST = (2, 11)
+
+# Mostly private, so any release may drop one. Finding that out halfway through registration could crash.
+NEEDED = (
+    "_C._acc.DeviceGuard",
+    "_C._acc.PrivateUse1Hooks",
+    "_C._acc.register_python_privateuseone_device_guard",
+    "_C._acc.register_python_privateuseone_hook",
+    "_C._construct_storage_from_data_pointer",
+    "_C._DisableTorchDispatch",
+    "_C._ExcludeDispatchKeyGuard",
+    "_C.StorageBase._set_from_file",
+    "_register_device_module",
+    "autograd.graph._engine_run_backward",
+    "library.get_kernel",
+    "Tensor._make_wrapper_subclass",
+)
+
+
+def _has(path: str) -> bool:
+    try:
+        attrgetter(path)(torch)
+    except AttributeError:
+        return False
+    return True
+
+
+def check() -> None:
+    version = str(torch.__version__)
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST:
+        raise ImportError(
+            f"Keel needs PyTorch {OLDEST[0]}.{OLDEST[1]} or later, and this is {version}. "
+            "Run: pip install --upgrade torch"
+        )
+    if missing := [f"torch.{path}" for path in NEEDED if not _has(path)]:
+        raise ImportError(
+            f"Keel cannot run on PyTorch {version}, which lacks {', '.join(missing)}. "
+            "Upgrade torch-keel, or run: pip install torch==2.13.0"
+        )
+    owner = torch._C._get_privateuse1_backend_name()
+    if owner not in ("privateuseone", NAME):
+        raise ImportError(
+            f"PyTorch has room for one added device in a process, and {owner!r} has taken it. "
+            "If its package loads by itself, set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
