@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from torch_keel.frontend import NAME
+from torch_keel.frontend import NAME, names
 from torch_keel.frontend.mirror import Mirror, tensors_in
 from torch_keel.ops import generators, registry, routes
-from torch_keel.runtime import devices
 from torch_keel.runtime.settings import settings
 
 # Batch norm updates these in place, though its schemas do not say so.
@@ -85,7 +84,7 @@ def _common_device(name: str, values: Mapping[str, Any]) -> torch.device:
     device = values.get("device")
     if not isinstance(device, torch.device):
         device = next(iter(found), torch.device(NAME))
-    return torch.device(NAME, devices.current()) if device == torch.device(NAME) else device
+    return names.resolve(device)
 
 
 def _permit(name: str, reason: str) -> None:

@@ -16,7 +16,8 @@ def register() -> None:
 
     guard.install()
 
-    from torch_keel.frontend import api, autocast, fallback, patches
+    from torch_keel.frontend import api, autocast, collectives, fallback, patches
+    from torch_keel.frontend.cuda import inheritance
     from torch_keel.ops import registry
 
     torch._register_device_module(NAME, api)
@@ -28,4 +29,7 @@ def register() -> None:
     dispatcher.catch_all(fallback.catch_all, "PrivateUse1")
     registry.set_fallback(fallback.run_on_cpu)
     autocast.install()
+    collectives.install()
     patches.install()
+    if inheritance.inherited():
+        api.emulate_cuda()

@@ -40,6 +40,7 @@ from torch_keel.frontend.api.selection import (
     synchronize,
 )
 from torch_keel.frontend.api.streams import Event, Stream, current_stream, default_stream, set_stream, stream
+from torch_keel.frontend.cuda.emulation import emulate_cuda
 from torch_keel.frontend.fallback import fallbacks
 from torch_keel.runtime import devices as _devices
 from torch_keel.runtime.errors import DeviceLostError, DeviceUnavailableError
@@ -58,6 +59,7 @@ __all__ = [
     "device_count",
     "device_of",
     "empty_cache",
+    "emulate_cuda",
     "fallbacks",
     "get_amp_supported_dtype",
     "get_device_name",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_keel.frontend import NAME
+from torch_keel.frontend import NAME, names
 from torch_keel.frontend.patches import current_index
 from torch_keel.runtime import devices
 
@@ -16,7 +16,7 @@ def index_of(device: DeviceLike) -> int:
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):
-        if device.type != NAME:
+        if device.type not in names.TYPES:
             raise ValueError(f"Expected a keel device, but got: {device}")
         device = device.index
     if device is not None and not isinstance(device, int):

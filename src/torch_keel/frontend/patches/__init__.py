@@ -10,14 +10,19 @@ AT_IMPORT = (
     "accelerator",
     "autocast_cache",
     "backward",
+    "data_parallel",
+    "distributed_data_parallel",
     "generator",
     "lazy_bits",
     "lazy_clone",
     "pinned_memory",
+    "process_group",
     "record_stream",
+    "safetensors_device",
     "shallow_copy",
     "storage",
     "stream_and_event",
+    "torch_profiler",
 )
 
 

@@ -1,6 +1,7 @@
 """``to("keel")``, and ``torch.tensor`` through it, ask the C++ guard for the current device, and it always says 0.
 
-Stepping in costs each ``to`` some microseconds, on CPU tensors too. So this waits until another device is made current.
+Stepping in costs each ``to`` some microseconds, on CPU tensors too. So this waits until another device is made
+current, or until ``"cuda"`` is to mean Keel.
 """
 
 import functools
@@ -9,18 +10,14 @@ from typing import Any
 
 import torch
 
-from torch_keel.frontend import NAME, dispatcher
-from torch_keel.runtime import devices
+from torch_keel.frontend import dispatcher, names
 
 
 def _with_index(name: str) -> Callable[..., torch.Tensor]:
-    op, bare = dispatcher.overload(name), torch.device(NAME)
-
-    def resolve(value: Any) -> Any:
-        return torch.device(NAME, devices.current()) if isinstance(value, torch.device) and value == bare else value
+    op = dispatcher.overload(name)
 
     def to(*args: Any, **kwargs: Any) -> torch.Tensor:
-        return op.decompose(*map(resolve, args), **{key: resolve(value) for key, value in kwargs.items()})
+        return op.decompose(*map(names.resolve, args), **names.resolve_all(kwargs))
 
     return to
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_keel.frontend import NAME
+from torch_keel.frontend import NAME, names
 from torch_keel.frontend.api.selection import index_of
 from torch_keel.frontend.stand_in import stand_in
 
@@ -30,7 +30,7 @@ class Generator(torch._C.Generator):
 
 
 def _construct(device: Any = "cpu") -> torch.Generator:
-    if device is None or torch.device(device).type != NAME:
+    if not names.means_keel(device):
         return torch._C.Generator(device or "cpu")
     generator = Generator()
     generator._index = index_of(torch.device(device))

@@ -3,21 +3,21 @@
 Unpatched, making one segfaults (``deepcopy`` and ``torch.load`` do that) and unpickling one returns garbage.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import UntypedStorage
 
-from torch_keel.frontend import NAME
+from torch_keel.frontend import NAME, names
 from torch_keel.frontend.api.selection import index_of
+from torch_keel.frontend.wrapping import around
 from torch_keel.ops import tensors
 
 
 def _construct(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
     device = kwargs.get("device")
-    if device is None or torch.device(device).type != NAME:
+    if not names.means_keel(device):
         return torch._C.StorageBase.__new__(cls, *args, **kwargs)  # type: ignore[arg-type]
     index = index_of(torch.device(device))
     content = args[0] if args else kwargs.get("size", kwargs.get("sequence", 0))
@@ -42,7 +42,7 @@ def _resize(storage: UntypedStorage, nbytes: int) -> UntypedStorage:
 
 
 def _to(storage: UntypedStorage, *, device: Any, non_blocking: bool = False) -> Any:
-    return torch._utils._to(storage, torch.device(device))  # non_blocking would ask for pinned memory
+    return torch._utils._to(storage, names.resolve(torch.device(device)))  # non_blocking would ask for pinned memory
 
 
 def _through_host(method: str) -> Callable[..., UntypedStorage]:
@@ -55,13 +55,9 @@ def _through_host(method: str) -> Callable[..., UntypedStorage]:
 
 
 def _on_keel(method: str, replacement: Callable[..., Any]) -> None:
-    original = getattr(UntypedStorage, method)
-
-    @functools.wraps(original)
-    def by_device(storage: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+    @around(UntypedStorage, method)
+    def _(original: Callable[..., Any], storage: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         return (replacement if storage.device.type == NAME else original)(storage, *args, **kwargs)
-
-    setattr(UntypedStorage, method, by_device)
 
 
 def install() -> None:

@@ -4,23 +4,22 @@ from typing import Any
 
 import torch
 
-from torch_keel.frontend import NAME, api
+from torch_keel.frontend import api, names
 from torch_keel.frontend.stand_in import stand_in
 
 _Stream, _Event = torch.Stream, torch.Event
 
 
 def _stream(*args: Any, **kwargs: Any) -> torch.Stream:
-    stream = _Stream(*args, **kwargs)
-    if stream.device.type != NAME:
-        return stream
-    # C++ forgets the index of a device that it is given.
-    device = args[0] if len(args) == 1 else kwargs.get("device")
-    return api.Stream(stream.device_index if len(args) > 1 or "stream_id" in kwargs else device)
+    device = args[0] if args else kwargs.get("device")
+    by_id = len(args) > 1 or "stream_id" in kwargs
+    if not by_id and (device is None or names.means_keel(device)):
+        return api.Stream(device)
+    return _Stream(*args, **kwargs)
 
 
 def _event(device: Any = None, **options: bool) -> torch.Event:
-    if device is None or torch.device(device).type == NAME:
+    if device is None or names.means_keel(device):
         return api.Event(**options)
     return _Event(device, **options)
 

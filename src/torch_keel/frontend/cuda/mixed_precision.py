@@ -1,0 +1,33 @@
+"""Autocast and ``GradScaler`` for ``"cuda"`` become Keel's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_keel.frontend import NAME
+from torch_keel.frontend.wrapping import around
+
+
+def _keel_for_cuda(device: Any) -> Any:
+    return NAME if str(device).partition(":")[0] == "cuda" else device
+
+
+def _autocast(original: Callable[..., None], self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    original(self, _keel_for_cuda(device_type), *args, **kwargs)
+
+
+def _scaler(original: Callable[..., None], self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
+    original(self, _keel_for_cuda(device), *args, **kwargs)
+
+
+def _query(original: Callable[..., Any], device_type: str = "cuda") -> Any:
+    return original(_keel_for_cuda(device_type))
+
+
+def install() -> None:
+    around(torch.amp.autocast, "__init__")(_autocast)
+    around(torch.amp.GradScaler, "__init__")(_scaler)
+    around(torch, "is_autocast_enabled")(_query)
+    around(torch, "get_autocast_dtype")(_query)
+    torch.get_autocast_gpu_dtype = lambda: torch.get_autocast_dtype(NAME)

@@ -1,0 +1,51 @@
+"""What needs a real CUDA device says so, instead of failing somewhere deep inside it."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from torch_keel.frontend.import_hook import when_imported
+from torch_keel.frontend.wrapping import around
+
+_PLAIN = "Use the plain PyTorch version of this code; most libraries have a switch for it."
+
+
+def _refusal(what: str, remedy: str) -> Callable[..., NoReturn]:
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"{what} cannot run on Keel, which stands in for CUDA here. {remedy}")
+
+    return refuse
+
+
+def _refuse_triton(module: ModuleType) -> None:
+    module.JITFunction.run = _refusal("Triton kernels", _PLAIN)
+
+
+def _refuse_extensions(module: ModuleType) -> None:
+    refuse = _refusal("CUDA extensions", _PLAIN)
+
+    def unless_cuda(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        sources = args[1] if len(args) > 1 else kwargs.get("sources", ())
+        files = [sources] if isinstance(sources, str) else sources
+        if kwargs.get("with_cuda") or any(str(file).endswith((".cu", ".cuh")) for file in files):
+            refuse()
+        return original(*args, **kwargs)
+
+    def unless_inline_cuda(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("with_cuda") or kwargs.get("cuda_sources") or any(args[2:3]):
+            refuse()
+        return original(*args, **kwargs)
+
+    around(module, "load")(unless_cuda)
+    around(module, "load_inline")(unless_inline_cuda)
+    module.CUDAExtension = refuse  # type: ignore[attr-defined]
+
+
+def install() -> None:
+    refuse_graphs = _refusal("CUDA graphs", "Use torch.compile, which records and replays in the same way.")
+    torch.cuda.CUDAGraph.__new__ = refuse_graphs  # type: ignore[method-assign]
+    torch.cuda.make_graphed_callables = refuse_graphs
+    when_imported("triton.runtime.jit", _refuse_triton)
+    when_imported("torch.utils.cpp_extension", _refuse_extensions)
