@@ -1,0 +1,112 @@
+"""List the Vulkan devices, say why any is passed over, and test the others against the CPU."""
+
+import argparse
+import dataclasses
+import getpass
+import json
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_keel import __version__
+from torch_keel.cli import children
+from torch_keel.cli.self_test import TESTS
+from torch_keel.frontend import api
+from torch_keel.runtime import devices
+from torch_keel.runtime.errors import DeviceUnavailableError
+from torch_keel.runtime.settings import settings
+from torch_keel.vulkan.adapter import Adapter
+
+SECONDS_A_TEST = 120
+_CHILD = "from torch_keel.cli.self_test import main; main()"
+_PERSONAL = ("uuid", "cache_dir")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a report for a bug tracker; it has nothing personal")
+    parser.add_argument("--no-tests", action="store_true", help="only list the devices")
+
+
+def why_passed_over(adapter: Adapter, used: list[Adapter]) -> str:
+    if adapter.missing:
+        return f"it lacks {', '.join(adapter.missing)}. A newer driver from its maker may add that."
+    if adapter.kind != "software" and any(adapter.uuid == other.uuid for other in used):
+        return "it is a card that is listed above, seen through a second driver. VK_DRIVER_FILES picks the driver."
+    if settings.visible_devices is not None:
+        return "KEEL_VISIBLE_DEVICES does not name it. Add it there, or unset the variable."
+    return "it is a software driver, and there is a GPU. To use it, name it in KEEL_VISIBLE_DEVICES."
+
+
+def _problem() -> str | None:
+    try:
+        api.get_device_properties()
+    except DeviceUnavailableError as error:
+        return str(error)
+    return None
+
+
+def _self_test(index: int) -> Iterator[dict[str, Any]]:
+    return children.results([sys.executable, "-c", _CHILD, str(index)], list(TESTS), SECONDS_A_TEST)
+
+
+def _describe(adapter: Adapter) -> str:
+    shapes = ", ".join("x".join(map(str, shape)) for shape in adapter.matrix_shapes) or "none"
+    return (
+        f"  Driver     {adapter.driver}, Vulkan {adapter.api_version}\n"
+        f"  Memory     {adapter.memory / 2**30:.1f} GiB, {adapter.max_allocation / 2**30:.1f} GiB in one allocation\n"
+        f"  Workgroup  {adapter.max_invocations} invocations, {adapter.shared_memory // 1024} KiB shared, "
+        f"subgroups of {adapter.subgroup_size}, {adapter.max_groups:,} to an axis\n"
+        f"  Matrices   {shapes}\n"
+        f"  Features   {', '.join(sorted(adapter.features)) or 'none'}"
+    )
+
+
+def _anonymous(value: Any) -> Any:
+    """Leaves out what identifies a person or one card. Error messages can hold paths."""
+    if isinstance(value, dict):
+        return {key: _anonymous(item) for key, item in value.items() if key not in _PERSONAL}
+    if isinstance(value, list | tuple | frozenset):
+        return [_anonymous(item) for item in (sorted(value) if isinstance(value, frozenset) else value)]
+    if not isinstance(value, str):
+        return value
+    try:
+        home, user = str(Path.home()), getpass.getuser()
+    except (OSError, KeyError, RuntimeError):  # a container's user may have neither
+        return value
+    return re.sub(rf"(?<=[/\\]){re.escape(user)}\b", "USER", value.replace(home, "~") if len(home) > 1 else value)
+
+
+def main(args: argparse.Namespace) -> int:
+    def say(text: str) -> None:
+        if not args.json:
+            print(text, flush=True)
+
+    system = f"{platform.system()} {platform.release()} {platform.machine()}"
+    versions = {"Keel": __version__, "PyTorch": str(torch.__version__), "Python": platform.python_version()}
+    say(", ".join([*(f"{name} {version}" for name, version in versions.items()), system]))
+    used, problem = devices.adapters(), _problem()
+    entries, healthy = [], problem is None
+    for index, adapter in enumerate(used):
+        say(f"\nkeel:{index}  {adapter.name} ({adapter.kind})\n{_describe(adapter)}")
+        tests = {}
+        for result in () if args.no_tests else _self_test(index):
+            tests[result["name"]] = result.get("error", "ok")
+            healthy &= "error" not in result
+            say(f"  Test       {result['name']:<16}{'FAILED: ' * ('error' in result)}{tests[result['name']]}")
+        entries.append({"index": index, **dataclasses.asdict(adapter), "tests": tests})
+    for adapter in devices.survey():
+        if adapter not in used:
+            reason = why_passed_over(adapter, used)
+            say(f"\nNot used  {adapter.name} ({adapter.kind}, {adapter.driver}): {reason}")
+            entries.append({"index": None, **dataclasses.asdict(adapter), "passed_over": reason})
+    if problem:
+        say(f"\n{problem}")
+    if args.json:
+        report = {**versions, "system": system, "settings": api.get_settings(), "problem": problem, "devices": entries}
+        print(json.dumps(_anonymous(report), indent=2))
+    return 0 if healthy else 1

@@ -1,0 +1,164 @@
+"""The workloads. Each sets itself up on a device and returns its step, whose result depends on all of its work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import models
+
+Step = Callable[[], Tensor]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: str
+    size: str = "full"  # the names of the workloads describe this size
+    compile: bool = False
+    tf32: bool = False
+
+    def pick(self, full: T, small: T) -> T:
+        return full if self.size == "full" else small
+
+    def model(self, model: nn.Module) -> Any:
+        return torch.compile(model.to(self.device)) if self.compile else model.to(self.device)
+
+
+def _training(setup: Setup, network: nn.Module, inputs: Tensor, targets: Tensor, half: bool) -> Step:
+    model, inputs, targets = setup.model(network), inputs.to(setup.device), targets.to(setup.device)
+    parameters = list(model.parameters())
+    optimizer = torch.optim.Adam(parameters, 1e-4)
+    loss_of = F.mse_loss if targets.is_floating_point() else F.cross_entropy
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        with torch.autocast(inputs.device.type, torch.float16, enabled=half):
+            loss = loss_of(model(inputs).float(), targets)
+        loss.backward()
+        optimizer.step()
+        return parameters[-1]
+
+    return step
+
+
+def yolo(setup: Setup, batch: int, half: bool = False) -> Step:
+    batch, side = setup.pick((batch, 256), (max(2, batch // 8), 32))
+    images, targets = torch.rand(batch, 1, side, side), torch.rand(batch, models.DARKNET_OUTPUTS)
+    return _training(setup, models.darknet19(), images, targets, half)
+
+
+def resnet(setup: Setup, half: bool = False) -> Step:
+    batch, side = setup.pick((64, 224), (2, 32))
+    return _training(setup, models.resnet50(), torch.rand(batch, 3, side, side), torch.randint(1000, (batch,)), half)
+
+
+def _classification(setup: Setup, sizes: tuple[int, ...], norm_first: bool, half: bool) -> Step:
+    batch, vocabulary, length, width, heads, depth = setup.pick(sizes, (4, 1000, 32, 64, 4, 2))
+    model = models.TextClassifier(vocabulary, length, width, heads, depth, norm_first)
+    return _training(setup, model, torch.randint(vocabulary, (batch, length)), torch.randint(4, (batch,)), half)
+
+
+def text(setup: Setup, half: bool = False) -> Step:
+    return _classification(setup, (32, 28996, 256, 256, 8, 4), True, half)
+
+
+def bert(setup: Setup, half: bool = False) -> Step:
+    return _classification(setup, (32, 30522, 128, 768, 12, 12), False, half)
+
+
+def gpt2_decode(setup: Setup) -> Step:
+    """Greedy decoding of 32 tokens after a prompt of 32, with each token read by the host as it comes."""
+    vocabulary, half_length, width, heads, depth = setup.pick((50257, 32, 768, 12, 12), (1000, 4, 64, 4, 2))
+    model = setup.model(models.Gpt2(vocabulary, 2 * half_length, width, heads, depth).eval())
+    prompt = torch.randint(vocabulary, (1, half_length)).to(setup.device)
+
+    @torch.no_grad()
+    def step() -> Tensor:
+        tokens, start = prompt, 0
+        for end in range(half_length, 2 * half_length):
+            tokens = model(tokens, torch.arange(start, end, device=setup.device))
+            tokens.item()
+            start = end
+        return tokens
+
+    return step
+
+
+def solve(setup: Setup) -> Step:
+    systems = setup.pick(2**20, 2**12)
+    matrices, right_sides = torch.randn(systems, 12, 12), torch.randn(systems, 12, 1)
+    return partial(torch.linalg.solve, matrices.to(setup.device), right_sides.to(setup.device))
+
+
+def matmul(setup: Setup, dtype: torch.dtype) -> Step:
+    side = setup.pick(8192, 256)
+    return partial(torch.mm, *(torch.randn(side, side).to(dtype).to(setup.device) for _ in range(2)))
+
+
+def _floats(setup: Setup) -> Tensor:
+    return torch.randn(setup.pick(2**26, 2**20))
+
+
+def add(setup: Setup) -> Step:
+    return partial(torch.add, _floats(setup).to(setup.device), _floats(setup).to(setup.device))
+
+
+def upload(setup: Setup) -> Step:
+    source = _floats(setup)
+    return partial(torch.empty_like(source, device=setup.device).copy_, source)
+
+
+def download(setup: Setup) -> Step:
+    target = _floats(setup)
+    return partial(target.copy_, target.to(setup.device, copy=True))
+
+
+def chain(setup: Setup) -> Step:
+    """Ops too small to keep a GPU busy, so that the time is the host's."""
+    start = torch.randn(256).to(setup.device)
+
+    def step() -> Tensor:
+        x = start
+        for _ in range(1000):
+            x = x + 1.0
+        return x
+
+    return step
+
+
+def cat(setup: Setup) -> Step:
+    rows = torch.arange(8 * setup.pick(10_000, 500)).view(-1, 1, 8)
+    return partial(torch.cat, [row.to(setup.device) for row in rows])
+
+
+def small_tensors(setup: Setup) -> Step:
+    count = setup.pick(62_500, 500)
+    return lambda: [torch.zeros(100, 100, device=setup.device) for _ in range(count)].pop()
+
+
+WORKLOADS: dict[str, Callable[[Setup], Step]] = {
+    "yolo_b8": partial(yolo, batch=8),
+    "yolo_b64": partial(yolo, batch=64),
+    "yolo_b64_half": partial(yolo, batch=64, half=True),
+    "resnet50_b64": resnet,
+    "resnet50_b64_half": partial(resnet, half=True),
+    "text_b32": text,
+    "text_b32_half": partial(text, half=True),
+    "bert_b32": bert,
+    "bert_b32_half": partial(bert, half=True),
+    "gpt2_decode": gpt2_decode,
+    "solve_1m_12": solve,
+    "mm_f32_8192": partial(matmul, dtype=torch.float32),
+    "mm_f16_8192": partial(matmul, dtype=torch.float16),
+    "add_256mb": add,
+    "upload_256mb": upload,
+    "download_256mb": download,
+    "chain_1000": chain,
+    "cat_10000": cat,
+    "small_62500": small_tensors,
+}

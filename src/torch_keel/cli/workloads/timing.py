@@ -1,0 +1,51 @@
+"""The child process of ``keel bench``: times workloads on one device, and prints a line of JSON for each."""
+
+import gc
+import importlib
+import json
+import statistics
+import sys
+import time
+
+import torch
+
+from .catalogue import WORKLOADS, Setup, Step
+
+SECONDS = 1.5  # of warming up at most, and then of timing at least
+WARM_UPS, FEWEST_RUNS, MOST_RUNS = 3, 3, 50
+
+
+def _time(step: Step) -> float:
+    start = time.perf_counter()
+    result = step().detach()
+    result[(0,) * result.dim()].item()  # reading an element waits for the work, in the same way on every device
+    return time.perf_counter() - start
+
+
+def measure(step: Step) -> dict[str, float]:
+    first = _time(step)
+    warm_ups: list[float] = []
+    while len(warm_ups) < WARM_UPS and sum(warm_ups) < SECONDS:
+        warm_ups.append(_time(step))
+    runs: list[float] = []
+    while len(runs) < FEWEST_RUNS or (len(runs) < MOST_RUNS and sum(runs) < SECONDS):
+        runs.append(_time(step))
+    return {"ms": round(statistics.median(runs) * 1e3, 4), "first_ms": round(first * 1e3, 1), "runs": len(runs)}
+
+
+def main() -> None:
+    setup = Setup(**json.loads(sys.argv[1]))
+    if setup.device.startswith("keel"):
+        importlib.import_module("torch_keel")
+    torch.backends.cudnn.allow_tf32 = setup.tf32
+    torch.set_float32_matmul_precision("high" if setup.tf32 else "highest")
+    for name in sys.argv[2:]:
+        torch.manual_seed(0)
+        if setup.compile:
+            torch.compiler.reset()
+        try:
+            line = json.dumps(measure(WORKLOADS[name](setup)))
+        except Exception as error:
+            line = json.dumps({"error": f"{type(error).__name__}: {error}".splitlines()[0]})
+        print(line, flush=True)
+        gc.collect()
