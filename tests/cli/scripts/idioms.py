@@ -1,0 +1,67 @@
+"""The many ways in which scripts, old and new, ask for CUDA. Each must end on Keel."""
+
+import io
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.cuda.amp import GradScaler, autocast
+
+x = torch.arange(4.0)
+placed = [
+    x.cuda(),
+    x.cuda(0, non_blocking=True),
+    x.to("cuda:0"),
+    x.to(0),
+    x.long().to(device="cuda", dtype=torch.float32),
+    x.type(torch.cuda.FloatTensor),
+    x.type("torch.cuda.FloatTensor"),
+    torch.cuda.FloatTensor([0, 1, 2, 3]),
+    torch.tensor([0.0, 1, 2, 3], device="cuda"),
+    torch.as_tensor(x.numpy(), device=torch.device("cuda", torch.cuda.current_device())),
+    torch.arange(4.0, device="cuda"),
+    torch.empty_like(x, device="cuda").copy_(x),
+    torch.empty(4, pin_memory=True).copy_(x).cuda(),
+    ThreadPoolExecutor().submit(x.cuda).result(),
+    torch.compile(lambda y: y + torch.zeros(4, device="cuda"), backend="aot_eager")(x.cuda()),
+]
+with torch.device("cuda"):
+    placed.append(torch.arange(4.0))
+with torch.cuda.device("cuda:0"), torch.cuda.stream(torch.cuda.Stream()), torch.cuda.nvtx.range("work"):
+    placed.append(x.cuda())
+torch.cuda.current_stream().synchronize()
+for location in ("cuda", "cuda:0", torch.device("cuda"), lambda storage, _: storage.cuda(), {"cpu": "cuda:0"}):
+    file = io.BytesIO()
+    torch.save(x, file)
+    placed.append(torch.load(io.BytesIO(file.getvalue()), map_location=location))
+for number, tensor in enumerate(placed):
+    assert tensor.device == torch.device("keel:0") and tensor.is_cuda and tensor.cpu().equal(x), number
+assert isinstance(placed[0], torch.cuda.FloatTensor) and not x.is_cuda
+
+draws = [torch.rand(4, device="cuda", generator=torch.Generator("cuda").manual_seed(1)).cpu() for _ in range(2)]
+assert draws[0].equal(draws[1])
+assert torch.cuda.get_device_name(0) == torch.cuda.get_device_properties("cuda").name
+assert torch.cuda.get_device_capability()[0] >= 8 and torch.cuda.is_bf16_supported()
+
+model = torch.nn.DataParallel(torch.nn.Linear(4, 4)).cuda()
+with autocast():
+    assert torch.is_autocast_enabled() and model(x[None].cuda()).dtype == torch.float16
+assert GradScaler().is_enabled()
+
+torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+torch.distributed.all_reduce(placed[0])
+assert torch.distributed.get_backend() == "gloo" and placed[0].cpu().equal(x)
+torch.distributed.destroy_process_group()
+
+with pytest.raises(NotImplementedError, match="CUDA graphs cannot run on Keel"):
+    torch.cuda.CUDAGraph()
+with pytest.raises(NotImplementedError, match="CUDA extensions cannot run on Keel"):
+    from torch.utils.cpp_extension import load_inline
+
+    load_inline("kernel", "", cuda_sources="__global__ void kernel() {}")
+
+for imports in ("torch", "torch_keel, torch"):
+    child = [sys.executable, "-c", f"import {imports}; print(torch.empty(1, device='cuda').device)"]
+    assert subprocess.check_output(child, text=True).strip() == "keel:0"
