@@ -1,0 +1,277 @@
+"""A launch's arguments: what is part of the kernel's identity, and what travels as bits.
+
+Arguments nest in tuples, lists and named tuples, and arrive in the kernel in the same shape:
+
+    Region (a view)     a Buffer              int                 an index
+    float               an f32                Scalar(value, type) a value of that type
+    Divisor(n)          quick // and %        Rows([...])         a table: `rows[i]` gives one row
+    Const(n), and anything else, unchanged: it is part of the kernel's identity, so it must be hashable.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch_keel.lang.buffers import Buffer
+from torch_keel.lang.complex import Complex
+from torch_keel.lang.scalars import cast, highest_bit, multiply_high
+from torch_keel.lang.target import KernelError, Lowering
+from torch_keel.lang.trace import current
+from torch_keel.lang.types import Element, Type, boolean, f32, f64, i32, i64, u32, u64
+from torch_keel.lang.values import Value, const, emit, fit
+
+_CODES = {i32: "i", u32: "I", i64: "q", u64: "Q", f32: "f", f64: "d", boolean: "I"}
+_PLAIN_INDEX = 2**30  # leaves room for a kernel to round a size up, or to add two
+_PLAIN_BYTES = 2**31
+
+
+class Region:
+    """What the language needs to know of a view."""
+
+    __slots__ = ()
+    element: Element
+
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        raise NotImplementedError
+
+
+class Const(int):
+    """An integer that is known while tracing."""
+
+
+class Late:
+    """A number that is known only at each launch: number `source` of those passed to the plan."""
+
+    __slots__ = ("change", "kind", "source")
+
+    def __init__(self, source: int, kind: type, change: Callable[[Any], Any] | None = None) -> None:
+        self.source, self.kind, self.change = source, kind, change
+
+    def map(self, then: Callable[[Any], Any]) -> Late:
+        """This number passed through a function, on the host. The function may raise."""
+        first = self.change
+        return Late(self.source, self.kind, (lambda x: then(first(x))) if first else then)
+
+    def __bool__(self) -> bool:
+        raise KernelError("a late number is not known while planning")
+
+
+class Scalar:
+    __slots__ = ("type", "value")
+
+    def __init__(self, value: Any, type_: Type) -> None:
+        self.value, self.type = value, type_
+
+
+class Divisor:
+    __slots__ = ("value",)
+
+    def __init__(self, value: int) -> None:
+        self.value = max(1, value)
+
+
+class Rows:
+    """Rows of arguments with one structure, for ops on many tensors."""
+
+    __slots__ = ("rows",)
+
+    def __init__(self, rows: Sequence[Any]) -> None:
+        self.rows = rows
+
+
+class QuickDivisor:
+    """Divides indices by a multiplication and a shift. `value` is the divisor itself."""
+
+    def __init__(self, value: Any, magic: Value | None) -> None:
+        self.value, self._magic = value, magic
+
+    def __rfloordiv__(self, x: Any) -> Any:
+        if self._magic is None:
+            return x // self.value
+        x = cast(x, u32)
+        return cast(multiply_high(x, self._magic) + x >> highest_bit(self.value - 1) + 1, i32)
+
+    def __rdivmod__(self, x: Any) -> tuple[Any, Any]:
+        quotient = self.__rfloordiv__(x)
+        return quotient, x - quotient * self.value
+
+    def __rmod__(self, x: Any) -> Any:
+        return self.__rdivmod__(x)[1]
+
+
+def size_of(divisor: Any) -> Any:
+    """The number in a traced Divisor, or a number itself."""
+    return getattr(divisor, "value", divisor)
+
+
+class Table(NamedTuple):
+    """The flattened form of Rows."""
+
+    rows: list[list[Any]]
+
+
+def flatten(tree: Any, leaves: list[Any]) -> Any:
+    """Gives the tree's signature, and appends what travels as bits to `leaves`."""
+    kind = type(tree)
+    if kind is int or kind is float or kind is Divisor:
+        leaves.append(tree)
+        return kind
+    if isinstance(tree, Region):
+        leaves.append(tree)
+        return tree.element
+    if kind is Scalar:
+        leaves.append(tree)
+        return tree.type
+    if isinstance(tree, tuple | list):
+        return (kind if hasattr(tree, "_fields") else tuple, *[flatten(each, leaves) for each in tree])
+    if kind is Rows:
+        rows: list[list[Any]] = [[] for _ in tree.rows]
+        signatures = {flatten(row, held) for row, held in zip(tree.rows, rows, strict=True)}
+        if len(signatures) != 1:
+            raise KernelError("rows must have one structure, and there must be some")
+        leaves.append(Table(rows))
+        return (Rows, signatures.pop())
+    if kind is Late:
+        raise KernelError("a late number needs a type: pass Scalar(number, type)")
+    return (None, kind, tree)
+
+
+def needs_wide(leaves: Sequence[Any]) -> bool:
+    for leaf in leaves:
+        kind = type(leaf)
+        if kind is int or kind is Divisor:
+            if abs(size_of(leaf)) > _PLAIN_INDEX:
+                return True
+        elif kind is Table:
+            if any(map(needs_wide, leaf.rows)):
+                return True
+        elif isinstance(leaf, Region) and (leaf.span > _PLAIN_BYTES or leaf.span > _PLAIN_INDEX * leaf.element.size):
+            return True
+    return False
+
+
+class Packing:
+    """Leaves laid out as a C structure: the values known now, and the places of those known at launch."""
+
+    def __init__(self, lowering: Lowering) -> None:
+        self._lowering = lowering
+        self.codes: list[str] = []
+        self.values: list[Any] = []
+        self.regions: list[tuple[int, Any, Any]] = []  # place, region, its name in the trace
+        self.late: list[tuple[int, int, Callable[[Any], Any]]] = []  # place, source, conversion
+        self.tables: list[tuple[int, Packing]] = []
+
+    def put(self, code: str, value: Any) -> None:
+        self.codes.append(code)
+        self.values.append(value)
+
+    def add(self, leaves: Sequence[Any], prefix: tuple[int, ...] = ()) -> None:
+        lowering = self._lowering
+        index = "q" if lowering.wide else "i"
+        for number, leaf in enumerate(leaves):
+            kind = type(leaf)
+            if kind is int:
+                self.put(index, leaf)
+            elif kind is float:
+                self.put("f", fit(leaf, f32))
+            elif kind is Divisor:
+                self.put(index, leaf.value)
+                if not lowering.wide:
+                    self.put("I", (((1 << (leaf.value - 1).bit_length()) - leaf.value << 32) // leaf.value) + 1)
+            elif kind is Scalar:
+                self._add_scalar(leaf.value, leaf.type)
+            elif kind is Table:
+                table = Packing(lowering)
+                for row in leaf.rows:
+                    table.put("q", 0)  # starts every row on the same alignment
+                    table.add(row, (*prefix, number))
+                self.tables.append((len(self.values), table))
+                self.put("Q", 0)
+            else:
+                self.regions.append((len(self.values), leaf, (*prefix, number)))
+                for _ in range(1 + lowering.paged):
+                    self.put("Q", 0)
+                if lowering.checked:
+                    self.put("Q", leaf.span)
+
+    def _add_scalar(self, value: Any, type_: Type) -> None:
+        if type_.is_complex:
+            for part in (lambda z: z.real, lambda z: z.imag):
+                self._add_scalar(value.map(part) if isinstance(value, Late) else part(value), type_.real)
+        elif isinstance(value, Late):
+            convert = _to_float32 if type_ is f32 else lambda x: fit(x, type_)
+            self.late.append((len(self.values), value.source, value.map(convert).change or convert))
+            self.put(_CODES[type_], 0)
+        else:
+            self.put(_CODES[type_], fit(value, type_))
+
+    def layout(self) -> struct.Struct:
+        return struct.Struct("".join(self.codes))
+
+
+def _to_float32(x: Any) -> Any:
+    return x if -3e38 < x < 3e38 else fit(x, f32)
+
+
+class Unpacker:
+    """Rebuilds a signature's tree from traced values, reading the layout that Packing writes."""
+
+    def __init__(self, fetch: Callable[[int, Type], Any], prefix: tuple[int, ...] = ()) -> None:
+        self._fetch, self._prefix = fetch, prefix
+        self.offset, self._leaves = 8, 0  # the first eight bytes belong to the launcher
+
+    def place(self, type_: Type) -> int:
+        size = type_.bits // 8
+        start = -(-self.offset // size) * size
+        self.offset = start + size
+        return start
+
+    def _take(self, type_: Type) -> Any:
+        if type_.is_complex:
+            return Complex(self._take(type_.real), self._take(type_.real))
+        return self._take(u32) != 0 if type_ is boolean else self._fetch(self.place(type_), type_)
+
+    def build(self, signature: Any) -> Any:
+        trace = current()
+        if isinstance(signature, tuple) and signature[0] is not Rows:
+            if signature[0] is None:
+                return signature[2]
+            items = [self.build(each) for each in signature[1:]]
+            return tuple(items) if signature[0] is tuple else signature[0](*items)
+        name = (*self._prefix, self._leaves)
+        self._leaves += 1
+        if isinstance(signature, tuple):
+            return TracedRows(self._take(u64), signature[1], name)
+        if isinstance(signature, Element):
+            base = self._take(u64)
+            table = self._take(u64) if trace.lowering.paged else None
+            return Buffer(signature, name, base, table, self._take(u64) if trace.lowering.checked else None)
+        if signature is Divisor:
+            return QuickDivisor(self._take(trace.index), None if trace.lowering.wide else self._take(u32))
+        return self._take({int: trace.index, float: f32}.get(signature, signature))
+
+
+def from_memory(address: Any) -> Callable[[int, Type], Any]:
+    return lambda offset, type_: emit("load", type_, address + offset, detail=type_.bits // 8)
+
+
+def packed_size(signature: Any) -> int:
+    """The bytes that a signature takes, from the start of the block, rounded up to eight."""
+    measure = Unpacker(lambda _, type_: const(0, type_))
+    measure.build(signature)
+    return measure.place(u64)
+
+
+class TracedRows:
+    def __init__(self, address: Value, signature: Any, name: tuple[int, ...]) -> None:
+        self._address, self._signature, self._name = address, signature, name
+        self._size = packed_size(signature)
+
+    def __getitem__(self, row: Any) -> Any:
+        """Loads that are not used cost nothing."""
+        start = self._address + cast(row, u64) * self._size
+        return Unpacker(from_memory(start), self._name).build(self._signature)

@@ -1,0 +1,133 @@
+"""What invocations do together: shuffles, reductions across a workgroup, and cooperative matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_keel.lang import types
+from torch_keel.lang.arrays import Array, shared
+from torch_keel.lang.complex import Complex
+from torch_keel.lang.control import barrier, group_size, local_id, when
+from torch_keel.lang.scalars import bitcast, cast
+from torch_keel.lang.target import KernelError
+from torch_keel.lang.trace import current
+from torch_keel.lang.types import f16, f32, u32, u64
+from torch_keel.lang.values import Value, const, emit, pure
+
+LEFT, RIGHT, SUM = 0, 1, 2  # a matrix's role in a product
+
+
+def subgroup_size() -> int:
+    """Subgroups are runs of this many `local_id`s. It is 1 where there are no subgroup operations."""
+    size = current().target.subgroup_size
+    return size if group_size() % size == 0 else 1
+
+
+def _exchange(op: str, x: Any, lane: Any) -> Any:
+    if subgroup_size() == 1:
+        return x
+    current().function.uses_subgroups = True
+    if isinstance(x, Complex):
+        return Complex(_exchange(op, x.real, lane), _exchange(op, x.imag, lane))
+    if x.type is types.boolean:
+        return _exchange(op, cast(x, u32), lane) != 0
+    if x.type.bits == 64:  # some drivers shuffle 32 bits alone
+        bits = bitcast(x, u64)
+        low, high = (cast(_exchange(op, cast(half, u32), lane), u64) for half in (bits, bits >> 32))
+        return bitcast(low | high << 32, x.type)
+    return emit(op, x.type, x, cast(lane, u32))
+
+
+def shuffle(x: Any, lane: Any) -> Any:
+    """The `x` of another lane of the subgroup. All its lanes must take part."""
+    return _exchange("shuffle", x, lane)
+
+
+def shuffle_xor(x: Any, mask: Any) -> Any:
+    return _exchange("shuffle_xor", x, mask)
+
+
+def group_reduce(state: Sequence[Any], combine: Callable[[Any, Any], Any], width: int, stride: int = 1) -> Any:
+    """Combines tuples across teams of `width` invocations, `stride` apart, and gives the result to each.
+
+    Both are powers of two; the whole workgroup must call it. `combine` must not care about order.
+    """
+    state, distance, end = tuple(state), stride, width * stride
+    while distance < min(end, subgroup_size()):
+        state = tuple(combine(state, tuple(shuffle_xor(x, distance) for x in state)))
+        distance *= 2
+    if distance >= end:
+        return state
+    # Each run of `distance` invocations now holds `stride` partial results.
+    me, runs = local_id(), end // distance
+    arrays = [shared(x.type, group_size() // distance * stride) for x in state]
+    slot = me // distance * stride + me % stride
+    first = me // end * runs * stride + me % stride
+    if current().loop_depth:
+        barrier()  # the last iteration may still be reading
+
+    def write(values: Any) -> None:
+        for array, x in zip(arrays, values, strict=True):
+            array[slot] = x
+
+    def read(at: Any) -> Any:
+        return tuple(array[at] for array in arrays)
+
+    leader = me % distance < stride
+    with when(leader):
+        write(state)
+    barrier()
+    while runs > 8:
+        runs //= 2
+        with when(leader & (me % end // distance < runs)):
+            write(combine(read(slot), read(slot + runs * stride)))
+        barrier()
+    partial = [read(first + run * stride) for run in range(runs)]
+    while len(partial) > 1:
+        partial = [tuple(combine(a, b)) for a, b in zip(partial[::2], partial[1::2], strict=True)]
+    return partial[0]
+
+
+def group_sum(x: Any, width: int | None = None) -> Any:
+    return group_reduce((x,), lambda a, b: (a[0] + b[0],), width or group_size())[0]
+
+
+def _matrix_type(role: int, shape: tuple[int, int, int]) -> types.Type:
+    trace = current()
+    if shape not in trace.target.matrix_shapes:
+        raise KernelError(f"this device has no {shape} matrices")
+    trace.function.uses_subgroups = trace.function.uses_matrices = True
+    m, n, k = shape
+    rows, columns = [(m, k), (k, n), (m, n)][role]
+    return types.matrix(f32 if role == SUM else f16, rows, columns, role)
+
+
+def zero_matrix(shape: tuple[int, int, int]) -> Value:
+    """A subgroup's float32 sum, for one of the target's matrix shapes."""
+    return pure("construct", _matrix_type(SUM, shape), const(0.0, f32))
+
+
+def _items(array: Array, start: Any, stride: int) -> tuple[Any, Any]:
+    return cast(start, u32) // array.width, const(stride // array.width, u32)
+
+
+def load_matrix(role: int, shape: tuple[int, int, int], array: Array, start: Any, stride: int, by_column: bool) -> Any:
+    """Operands are pairs of float16 in a shared array of u32. `start` and `stride` count the array's values."""
+    type_ = _matrix_type(role, shape)
+    return emit("load_matrix", type_, *_items(array, start, stride), detail=(array.declared, by_column))
+
+
+def store_matrix(matrix: Value, array: Array, start: Any, stride: int, by_column: bool = False) -> None:
+    emit("store_matrix", None, matrix, *_items(array, start, stride), detail=(array.declared, by_column))
+
+
+def multiply_matrices(left: Value, right: Value, total: Value) -> Value:
+    return emit("multiply_matrices", total.type, left, right, total)
+
+
+def subgroup_barrier() -> None:
+    """The subgroup meets here, and sees its writes to shared memory."""
+    if subgroup_size() > 1:
+        current().function.uses_subgroups = True
+        emit("barrier", None, detail="subgroup")

@@ -1,0 +1,153 @@
+"""Conversions, selection, and the operations that every device does exactly or nearly so."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch_keel.lang.complex import Complex
+from torch_keel.lang.target import KernelError
+from torch_keel.lang.trace import current
+from torch_keel.lang.types import Type, boolean, f32, i32, signed, u32, u64, unsigned
+from torch_keel.lang.values import Value, as_type, const, pure, type_of
+
+# The device's own functions. All but the first six exist for f32 alone, and Vulkan promises little about them.
+_NATIVE = ("floor", "ceil", "trunc", "round", "sqrt", "rsqrt", "exp2", "log2", "sin", "cos")
+
+
+def cast(x: Any, type_: Type) -> Any:
+    """Converts a number. A float outside an integer type's range gives an undefined value."""
+    if isinstance(x, int | float | complex):
+        return const(x, type_)
+    if x.type is type_:
+        return x
+    if type_ is boolean:
+        return x != 0
+    if type_.is_complex:
+        real, imag = (x.real, x.imag) if isinstance(x, Complex) else (x, 0.0)
+        return Complex(cast(real, type_.real), cast(imag, type_.real))
+    if isinstance(x, Complex):
+        return cast(x.real, type_)
+    if x.type is boolean:
+        return where(x, const(1, type_), const(0, type_))
+    if x.op == "const" and x.type.is_integer:
+        return const(x.detail, type_)
+    return pure("convert", type_, x)
+
+
+def bitcast(x: Value, type_: Type) -> Value:
+    if x.type.bits != type_.bits:
+        raise KernelError(f"cannot read the bits of {x.type} as {type_}")
+    return x if x.type is type_ else pure("bitcast", type_, x)
+
+
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """Picks a or b, which may be tuples alike. Both are computed."""
+    if isinstance(condition, bool):
+        return a if condition else b
+    if isinstance(a, tuple | list):
+        return tuple(where(condition, x, y) for x, y in zip(a, b, strict=True))
+    type_ = type_of(a, b)
+    if type_.is_complex:
+        a, b = cast(a, type_), cast(b, type_)
+        return Complex(where(condition, a.real, b.real), where(condition, a.imag, b.imag))
+    return pure("select", type_, as_type(condition, boolean), as_type(a, type_), as_type(b, type_))
+
+
+def _alike(op: str, *xs: Any) -> Value:
+    type_ = type_of(*xs)
+    return pure(op, type_, *(as_type(x, type_) for x in xs))
+
+
+def fma(a: Any, b: Any, c: Any) -> Any:
+    """a * b + c. For floats it is one instruction, though Vulkan lets a driver round twice."""
+    type_ = type_of(a, b, c)
+    if not type_.is_float:
+        return c | a & b if type_ is boolean else a * b + c
+    return pure("fma", type_, *(as_type(x, type_) for x in (a, b, c)), detail=current().exact)
+
+
+def least(a: Any, b: Any) -> Any:
+    """The smaller. With a NaN, the result is either: see `minimum`."""
+    return _alike("min", a, b) if isinstance(a, Value) or isinstance(b, Value) else min(a, b)
+
+
+def greatest(a: Any, b: Any) -> Any:
+    return _alike("max", a, b) if isinstance(a, Value) or isinstance(b, Value) else max(a, b)
+
+
+def minimum(a: Any, b: Any) -> Any:
+    """The smaller, or NaN if either is."""
+    type_ = type_of(a, b)
+    if type_ is boolean:
+        return a & b
+    return where((a < b) | isnan(as_type(a, type_)), a, b) if type_.is_float else least(a, b)
+
+
+def maximum(a: Any, b: Any) -> Any:
+    type_ = type_of(a, b)
+    if type_ is boolean:
+        return a | b
+    return where((a > b) | isnan(as_type(a, type_)), a, b) if type_.is_float else greatest(a, b)
+
+
+def _magnitude(x: Value) -> tuple[Any, int]:
+    """A float's bits without the sign, and those of infinity. Drivers may assume that x == x."""
+    infinity = 0x7F800000 if x.type is f32 else 0x7FF << 52
+    return bitcast(x, unsigned(x.type)) & (1 << x.type.bits - 1) - 1, infinity
+
+
+def isnan(x: Any) -> Any:
+    if isinstance(x, Complex):
+        return isnan(x.real) | isnan(x.imag)
+    if not x.type.is_float:
+        return const(False, boolean)
+    bits, infinity = _magnitude(x)
+    return bits > infinity
+
+
+def isinf(x: Any) -> Any:
+    if isinstance(x, Complex):
+        return isinf(x.real) | isinf(x.imag)
+    if not x.type.is_float:
+        return const(False, boolean)
+    bits, infinity = _magnitude(x)
+    return bits == infinity
+
+
+def signbit(x: Value) -> Any:
+    return bitcast(x, signed(x.type)) < 0
+
+
+def copysign(magnitude: Any, sign: Value) -> Value:
+    bits, _ = _magnitude(as_type(magnitude, sign.type))
+    return bitcast(bits | bitcast(sign, bits.type) & 1 << sign.type.bits - 1, sign.type)
+
+
+def conj(x: Any) -> Any:
+    return x.conj() if isinstance(x, Complex) else x
+
+
+def native(name: str, x: Value) -> Value:
+    """One of the device's own functions; `round` goes to even. Ops use `lang.maths`, which is accurate."""
+    if name not in _NATIVE or not x.type.is_float or (x.type is not f32 and name in _NATIVE[6:]):
+        raise KernelError(f"there is no native {name} of {x.type}")
+    return pure(name, x.type, x)
+
+
+def multiply_high(a: Any, b: Any) -> Value:
+    """The upper half of the product of two u32."""
+    return pure("multiply_high", u32, as_type(a, u32), as_type(b, u32))
+
+
+def highest_bit(x: Value) -> Any:
+    """The position of the highest set bit as an i32, or -1 for zero."""
+    if x.type.bits == 64:
+        high = cast(cast(x, u64) >> 32, u32)
+        return where(high != 0, highest_bit(high) + 32, highest_bit(cast(x, u32)))
+    return pure("highest_bit", i32, cast(x, u32))
+
+
+def count_bits(x: Value) -> Any:
+    if x.type.bits == 64:
+        return count_bits(cast(cast(x, u64) >> 32, u32)) + count_bits(cast(x, u32))
+    return pure("count_bits", i32, cast(x, u32))

@@ -1,0 +1,43 @@
+"""What a kernel may count on, and the ways in which one source is lowered."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# The most loop iterations of one invocation, all its loops together. It bounds a workgroup's time, and is half
+# the count at which Mesa 22's software driver silently ends loops. The checked lowering enforces it.
+MOST_TRIPS = 32_000
+# What one kernel loop may take on, leaving room for the loops around it. Longer work becomes several passes.
+PASS_STEPS = 8192
+
+
+class UnsupportedError(NotImplementedError):
+    """This device, or this kernel, cannot do the work. The op may still run on the CPU."""
+
+
+class KernelError(TypeError):
+    """A mistake in a kernel's source."""
+
+
+@dataclass(frozen=True)
+class Target:
+    features: frozenset[str] = frozenset()
+    subgroup_size: int = 1  # 1 without subgroup operations
+    shared_memory: int = 16384
+    max_invocations: int = 128
+    push_bytes: int = 128
+    matrix_shapes: tuple[tuple[int, int, int], ...] = ()
+    page_bits: int = 26
+    parallel: int = 128  # about how many workgroups run at once
+    emulated: bool = False  # a software driver: compiling is slow and barriers are dear, so unroll little
+
+    def group_size(self, wanted: int = 256) -> int:
+        """A power of two, up to `wanted`, that the device takes as a workgroup's size."""
+        return min(wanted, 1 << self.max_invocations.bit_length() - 1)
+
+
+class Lowering(NamedTuple):
+    wide: bool = False  # 64-bit indices
+    paged: bool = False  # addresses go through a page table
+    checked: bool = False  # every access is tested against its extent
