@@ -1,0 +1,172 @@
+"""Which GPUs are visible, in what order, and which one each thread is using."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import NoReturn
+
+from torch_keel.runtime import interrupts
+from torch_keel.runtime.device import Device
+from torch_keel.runtime.errors import DeviceUnavailableError
+from torch_keel.runtime.limits import Limits, limits_of
+from torch_keel.runtime.settings import settings
+from torch_keel.vulkan import instance
+from torch_keel.vulkan.adapter import KINDS, Adapter
+from torch_keel.vulkan.errors import DriverError
+
+_REMEDIES = {
+    "win32": "Install your GPU maker's current driver, which includes Vulkan.",
+    "darwin": "Install MoltenVK: brew install molten-vk vulkan-loader",
+}
+_LINUX_REMEDY = (
+    "Install your GPU's Vulkan driver. On Debian or Ubuntu, `sudo apt install libvulkan1 mesa-vulkan-drivers` "
+    "covers AMD, Intel and a software driver; NVIDIA's own driver includes Vulkan."
+)
+_FORKED = (
+    "Keel cannot be used in a forked process once its parent has used it. Keep DataLoader workers on the CPU and "
+    "move each batch in the main process, or start processes with the 'spawn' method."
+)
+
+
+class _Current(threading.local):
+    index = 0
+
+
+_current = _Current()
+_opened: dict[int, Device] = {}
+_opening = threading.Lock()
+_forked = False
+# Tests replace this, to run every op under other limits.
+configure: Callable[[Adapter], tuple[Adapter, Limits]] = lambda adapter: (adapter, limits_of(adapter))  # noqa: E731
+
+
+@functools.cache
+def _found() -> tuple[list[Adapter], str]:
+    try:
+        return instance.survey(), "the Vulkan loader lists no device"
+    except DriverError as error:
+        return [], str(error)
+
+
+def survey() -> list[Adapter]:
+    """Every device that Vulkan lists, usable or not."""
+    return list(_found()[0])
+
+
+def _usable() -> list[Adapter]:
+    """Best first. A card that two drivers list counts once; software devices are never merged."""
+    unique: dict[object, Adapter] = {}
+    for adapter in sorted(survey(), key=lambda each: (KINDS.index(each.kind), -len(each.features))):
+        if not adapter.missing:
+            distinct = adapter.kind == "software" or not adapter.uuid.strip("0")
+            unique.setdefault(adapter.position if distinct else adapter.uuid, adapter)
+    return sorted(unique.values(), key=lambda each: (KINDS.index(each.kind), each.position))
+
+
+@functools.lru_cache(maxsize=4)
+def _visible(wanted: tuple[str, ...] | None) -> list[Adapter]:
+    usable = _usable()
+    if wanted is None:
+        return [adapter for adapter in usable if adapter.kind != "software"] or usable
+    chosen: list[Adapter] = []
+    for word in wanted:
+        if word.lstrip("-").isdigit():
+            matches = usable[int(word) : int(word) + 1] if int(word) >= 0 else []
+        else:
+            matches = [each for each in usable if word.lower() in each.name.lower() or word.lower() == each.kind]
+        chosen += [adapter for adapter in matches if adapter not in chosen]
+    return chosen
+
+
+def adapters() -> list[Adapter]:
+    return list(_visible(settings.visible_devices))
+
+
+def count() -> int:
+    return len(_visible(settings.visible_devices))
+
+
+def why_none() -> str:
+    """What is missing, and how to get it."""
+    if usable := _usable():
+        valid = ", ".join(f"{i} ({adapter.name})" for i, adapter in enumerate(usable))
+        asked = ",".join(settings.visible_devices or ())
+        return f"KEEL_VISIBLE_DEVICES is {asked!r}, which matches no device. Valid values, by index or name: {valid}."
+    lacks = "; ".join(f"{adapter.name} lacks {', '.join(adapter.missing)}" for adapter in survey())
+    return f"Keel found no usable GPU: {lacks or _found()[1]}. {_REMEDIES.get(sys.platform, _LINUX_REMEDY)}"
+
+
+def _check(index: int) -> None:
+    if not count():
+        raise DeviceUnavailableError(why_none())
+    if not 0 <= index < count():
+        raise DeviceUnavailableError(f"invalid device ordinal: keel:{index}. There are {count()}, from keel:0.")
+
+
+def get(index: int) -> Device:
+    return _opened.get(index) or _open(index)
+
+
+def _open(index: int) -> Device:
+    if _forked:
+        raise RuntimeError(_FORKED)
+    _check(index)
+    with _opening:
+        if index in _opened:
+            return _opened[index]
+        adapter = adapters()[index]
+        device = _opened[index] = Device(index, *configure(adapter))
+    if adapter.kind == "software" and len(_opened) == 1:
+        warnings.warn(f"Keel is using a software driver, {adapter.name}: it runs on the CPU, slowly.", stacklevel=2)
+    return device
+
+
+def opened() -> list[Device]:
+    return [] if _forked else list(_opened.values())
+
+
+def current() -> int:
+    return _current.index
+
+
+def set_current(index: int) -> None:
+    _check(index)
+    _current.index = index
+
+
+def in_bad_fork() -> bool:
+    return _forked
+
+
+class _Refusal:
+    """Takes the place of a device's lock in a forked child, where the driver's threads do not exist."""
+
+    def __enter__(self) -> NoReturn:
+        raise RuntimeError(_FORKED)
+
+    def __exit__(self, *_: object) -> None:
+        return None
+
+
+def _after_fork() -> None:
+    global _forked, _opening
+    _forked, _opening = bool(_opened), threading.Lock()
+    interrupts.locks.clear()
+    for device in _opened.values():
+        device.lock = _Refusal()
+
+
+@atexit.register
+def _finish() -> None:
+    for device in opened():
+        device.finish()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

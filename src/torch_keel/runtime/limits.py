@@ -1,0 +1,61 @@
+"""How the runtime treats a device. Tests shrink these to reach the rare paths with small tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch_keel.lang.target import Target
+from torch_keel.runtime.settings import settings
+from torch_keel.vulkan.adapter import Adapter
+
+MiB = 2**20
+
+# By kind of device: workgroups that run at once; seconds for a unit of cost before a kernel is measured, which errs
+# far on the slow side; and seconds for a unit in an ordinary kernel.
+_SPEEDS = {"discrete": (128, 1e-9, 5e-12), "software": (2, 2e-7, 2e-9)}
+_OTHER_SPEEDS = (16, 1e-8, 2e-10)
+
+
+@dataclass(frozen=True)
+class Limits:
+    target: Target
+    max_groups: int  # on each axis
+    largest_slab: int
+    largest_block: int  # a larger storage is paged
+    first_rate: float
+    ordinary_rate: float
+    slice_seconds: float = 0.1  # a twentieth of the shortest common watchdog
+    staging_bytes: int = 32 * MiB
+    argument_bytes: int = 4 * MiB
+    most_programs: int = 4096
+    checked: bool = False
+    always_wide: bool = False
+
+
+def limits_of(adapter: Adapter) -> Limits:
+    parallel, first_rate, ordinary_rate = _SPEEDS.get(adapter.kind, _OTHER_SPEEDS)
+    largest = adapter.max_allocation // MiB * MiB
+    if adapter.kind == "software":
+        largest = min(largest, 1024 * MiB)  # they state 2 GiB, but keep sizes in signed 32-bit integers
+    target = Target(
+        features=adapter.features,
+        subgroup_size=adapter.subgroup_size,
+        shared_memory=adapter.shared_memory,
+        max_invocations=adapter.max_invocations,
+        push_bytes=adapter.push_bytes,
+        matrix_shapes=adapter.matrix_shapes,
+        page_bits=min(26, largest.bit_length() - 3),
+        parallel=parallel,
+        emulated=adapter.kind == "software",
+    )
+    return Limits(
+        target,
+        max_groups=min(adapter.max_groups, 2**15),  # so that a dispatch's workgroups number under 2^31
+        largest_slab=largest,
+        largest_block=largest,
+        first_rate=first_rate,
+        ordinary_rate=ordinary_rate,
+        staging_bytes=min(32 * MiB, largest // 2),
+        argument_bytes=min(4 * MiB, largest // 2),
+        checked=settings.checked,
+    )

@@ -1,0 +1,122 @@
+"""A plan: the allocations and launches of one op, for given shapes. It is built once and run many times."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch_keel.lang.arguments import Packing, flatten, needs_wide
+from torch_keel.lang.kernel import Kernel
+from torch_keel.lang.target import Lowering
+from torch_keel.lang.types import Element
+from torch_keel.runtime.limits import Limits
+from torch_keel.runtime.programs import Program, Programs
+from torch_keel.runtime.view import View, dense_strides
+
+MOST_ROWS = 4096  # in one launch's Rows
+
+
+class Block:
+    """A launch's arguments, or one of its tables, ready but for addresses and late numbers."""
+
+    __slots__ = ("late", "pack", "regions", "size", "tables", "values")
+
+    def __init__(self, packing: Packing, program: Program) -> None:
+        layout = packing.layout()
+        self.pack, self.size = layout.pack, layout.size
+        self.values, self.late = packing.values, packing.late
+        self.regions = [
+            (place, view.slot, view.offset, name in program.writes)
+            for place, view, name in packing.regions
+            if name in program.reads or name in program.writes
+        ]
+        self.tables = [(place, Block(table, program)) for place, table in packing.tables]
+
+
+class Step:
+    """A launch as plain data. It names its storages by their slots in the plan."""
+
+    def __init__(self, plan: Plan, source: tuple[Any, ...], leaves: list[Any], groups: int, cost: float) -> None:
+        self._programs, self._source, self._leaves = plan.programs, source, leaves
+        self.groups, self.cost, self.varies = groups, cost, False
+        wide = plan.limits.always_wide or needs_wide([groups * source[-1], *leaves])
+        self._lowering = Lowering(wide, False, plan.limits.checked)
+        self.program, self.block, packing = self._lower(self._lowering)
+        self._paged: tuple[Program, Block] | None = None
+
+        regions = [each for part in (packing, *(table for _, table in packing.tables)) for each in part.regions]
+        self.reads = list({view.slot for _, view, name in regions if name in self.program.reads})
+        self.writes = list({view.slot for _, view, name in regions if name in self.program.writes})
+        self.estimate = 0.0  # seconds
+        self.samples = 0
+        self.era = -1  # the stream's era in which it was found to need no special care
+
+    def _lower(self, lowering: Lowering) -> tuple[Program, Block, Packing]:
+        kernel, signature, options, size = self._source
+        program = self._programs.get(kernel, signature, options, size, lowering)
+        packing = Packing(lowering)
+        packing.put("q", 0)  # the first workgroup
+        packing.add(self._leaves)
+        packing.put("Q", 0)  # where to report a fault
+        return program, Block(packing, program), packing
+
+    def paged(self) -> tuple[Program, Block]:
+        self._paged = self._paged or self._lower(self._lowering._replace(paged=True))[:2]
+        return self._paged
+
+
+class Plan:
+    """Slots number the operands that a run is given, and then what the plan allocates."""
+
+    def __init__(self, name: str, programs: Programs, limits: Limits) -> None:
+        self.name, self.programs, self.limits = name, programs, limits
+        self.target = limits.target
+        self.operands = 0
+        self.allocations: list[int] = []  # bytes
+        self.scratch: list[int] = []  # the slots that are freed when the run ends
+        self.steps: list[Step] = []
+        self.reads: set[int] = set()  # slots whose earlier contents matter
+        self.writes: set[int] = set()
+        self.overwritten: dict[int, int] = {}  # slot: bytes that are all written anew
+        self.era = -1
+
+    def operand(self, element: Element, shape: Sequence[int], strides: Sequence[int], misalignment: int = 0) -> View:
+        assert not self.allocations, "operands come first"
+        self.operands += 1
+        return View(self.operands - 1, element, shape, strides, 0, misalignment)
+
+    def empty(self, shape: Sequence[int], element: Element, strides: Sequence[int] | None = None) -> View:
+        """New memory, which is scratch unless it is kept."""
+        slot = self.operands + len(self.allocations)
+        view = View(slot, element, shape, dense_strides(shape) if strides is None else strides)
+        self.allocations.append(view.span)
+        self.scratch.append(slot)
+        return view
+
+    def keep(self, view: View) -> None:
+        if view.slot in self.scratch:
+            self.scratch.remove(view.slot)
+
+    def launch(
+        self, kernel: Kernel, groups: int, size: int, *args: Any, cost: float = 1, varies: bool = False, **options: Any
+    ) -> None:
+        """Runs `kernel(*args, **options)` on any number of workgroups of `size` invocations.
+
+        Workgroups must be independent: any range of them may run alone. `cost` is roughly the loads and
+        multiplications of one invocation, at worst; it must grow with the work. Say that it `varies` if the
+        data can make the kernel end much sooner than that.
+        """
+        if groups <= 0:
+            return
+        leaves: list[Any] = []
+        signature = flatten(args, leaves)
+        step = Step(self, (kernel, signature, options, size), leaves, groups, size * (cost + 8.0))
+        step.varies = varies
+        self.steps.append(step)
+        self.reads.update(slot for slot in step.reads if slot not in self.overwritten)
+        self.writes.update(step.writes)
+
+    def overwrote(self, view: View) -> None:
+        """Says that the last launch wrote every element, which mends a storage that was spoiled or lost."""
+        if view.slot < self.operands and view.is_dense:
+            self.overwritten[view.slot] = view.span

@@ -1,0 +1,119 @@
+"""Cuts slabs into blocks: best fit, with neighbours joined, behind lists of recently freed sizes."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from typing import Any
+
+from torch_keel.runtime.storage import Storage
+
+
+class Slab:
+    def __init__(self, pool: Pool, allocation: Any) -> None:
+        self.pool, self.allocation = pool, allocation
+        self.size: int = allocation.size
+        self.buffer = allocation.buffer
+        self.first = Block(self, 0, self.size, 0)
+
+    def blocks(self) -> Iterator[Block]:
+        block: Block | None = self.first
+        while block:
+            yield block
+            block = block.after
+
+    def owned(self) -> list[Block]:
+        return [block for block in self.blocks() if block.owner]
+
+
+class Block:
+    __slots__ = ("address", "after", "before", "listed", "offset", "owner", "size", "slab", "used")
+
+    def __init__(self, slab: Slab, offset: int, size: int, used: int) -> None:
+        self.slab, self.offset, self.size = slab, offset, size
+        self.address: int = slab.allocation.address + offset
+        self.used = used  # the epoch of its last owner's last launch, which the next owner inherits
+        self.owner: Storage | None = None
+        self.before: Block | None = None
+        self.after: Block | None = None
+        self.listed = False  # among the free blocks that are sorted by size
+
+
+class Pool:
+    def __init__(self, place: Any) -> None:
+        self.place = place
+        self.slabs: list[Slab] = []
+        self.reserved = 0
+        self.recent: dict[int, list[Block]] = {}  # freed, but not yet joined: a training loop asks for them again
+        self._free: list[tuple[int, int, Block]] = []
+
+    def add(self, allocation: Any) -> None:
+        slab = Slab(self, allocation)
+        self.slabs.append(slab)
+        self.reserved += slab.size
+        self._list(slab.first)
+
+    def take(self, size: int) -> Block | None:
+        if recent := self.recent.get(size):
+            return recent.pop()
+        if self.recent and (not self._free or self._free[-1][0] < size):
+            self.settle()
+        at = bisect_left(self._free, (size,))
+        if at == len(self._free):
+            return None
+        block = self._free.pop(at)[2]
+        block.listed = False
+        if block.size > size:
+            rest = Block(block.slab, block.offset + size, block.size - size, block.used)
+            rest.before, rest.after = block, block.after
+            if block.after:
+                block.after.before = rest
+            block.size, block.after = size, rest
+            self._list(rest)
+        return block
+
+    def give(self, block: Block) -> None:
+        block.owner = None
+        self.recent.setdefault(block.size, []).append(block)
+
+    def settle(self) -> None:
+        """Joins the recently freed blocks with their free neighbours."""
+        recent, self.recent = self.recent, {}
+        for blocks in recent.values():
+            for block in blocks:
+                if block.before and block.before.listed:
+                    block = self._join(self._unlist(block.before), block)
+                if block.after and block.after.listed:
+                    block = self._join(block, self._unlist(block.after))
+                self._list(block)
+
+    def withdraw(self, slab: Slab) -> list[Block]:
+        """Takes a slab's free blocks, so that nothing lands there. `give` them back afterwards."""
+        self.settle()
+        return [self._unlist(block) for block in slab.blocks() if block.listed]
+
+    def remove_empty(self) -> list[Slab]:
+        self.settle()
+        empty = [slab for slab in self.slabs if slab.first.listed and slab.first.size == slab.size]
+        for slab in empty:
+            self._unlist(slab.first)
+            self.slabs.remove(slab)
+            self.reserved -= slab.size
+        return empty
+
+    def _list(self, block: Block) -> None:
+        block.listed = True
+        insort(self._free, (block.size, block.address, block))
+
+    def _unlist(self, block: Block) -> Block:
+        del self._free[bisect_left(self._free, (block.size, block.address))]
+        block.listed = False
+        return block
+
+    @staticmethod
+    def _join(first: Block, second: Block) -> Block:
+        first.size += second.size
+        first.used, first.after = max(first.used, second.used), second.after
+        if second.after:
+            second.after.before = first
+        return first

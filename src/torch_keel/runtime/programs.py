@@ -1,0 +1,81 @@
+"""Traced kernels, each with its code, its pipeline and its measured speed."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch_keel.lang.kernel import Kernel, Traced, trace_kernel
+from torch_keel.lang.spirv import to_spirv
+from torch_keel.lang.target import Lowering
+from torch_keel.runtime.limits import Limits
+from torch_keel.vulkan.driver import Driver
+from torch_keel.vulkan.errors import DriverError, DriverLostError
+
+observers: list[Callable[[Program], None]] = []  # told of each new program, so that tools can check them all
+
+
+class Program:
+    def __init__(self, traced: Traced, code: bytes, rate: float) -> None:
+        function = traced.function
+        self.name, self.code, self.uses_subgroups = function.name, code, function.uses_subgroups
+        self.reads, self.writes, self.in_memory = traced.reads, traced.writes, traced.in_memory
+        self.faults = function.faults
+        self.pipeline: Any = None
+        self.rate = rate  # seconds for a unit of cost
+        self.most_work = 0.0  # of any measured launch
+        self.has_run = False  # on this pipeline
+
+
+class Programs:
+    """One device's programs. They outlive a loss of the device; their pipelines do not."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._by_source: OrderedDict[Any, Program] = OrderedDict()
+        self._by_code: OrderedDict[Any, Program] = OrderedDict()
+        self._built: list[Program] = []
+        self.unsaved = False
+
+    def get(self, kernel: Kernel, signature: Any, options: dict[str, Any], size: int, lowering: Lowering) -> Program:
+        # By type as well, since 1, 1.0 and True are equal.
+        key = (kernel, signature, tuple((name, type(value), value) for name, value in options.items()), size, lowering)
+        program = self._by_source.get(key)
+        if program is None:
+            target = self._limits.target
+            traced = trace_kernel(kernel, signature, options, size, target, lowering)
+            code = to_spirv(traced.function, target)
+            new = Program(traced, code, self._limits.first_rate)
+            same = (code, tuple(new.faults), frozenset(new.reads), frozenset(new.writes))
+            program = self._by_source[key] = self._by_code.setdefault(same, new)
+            for cache in (self._by_source, self._by_code):
+                if len(cache) > self._limits.most_programs:
+                    cache.popitem(last=False)
+            if program is new:
+                for observer in observers:
+                    observer(program)
+        return program
+
+    @property
+    def full(self) -> bool:
+        return len(self._built) >= self._limits.most_programs
+
+    def build(self, program: Program, driver: Driver) -> None:
+        try:
+            program.pipeline = driver.pipeline(program.code, program.uses_subgroups)
+        except DriverLostError:
+            raise
+        except DriverError as error:
+            raise RuntimeError(f"{driver.adapter.name} could not compile the kernel {program.name}: {error}") from None
+        program.has_run, self.unsaved = False, True
+        self._built.append(program)
+
+    def drop_pipelines(self, driver: Driver | None) -> None:
+        """The older half, with the device idle; or all of them, once their driver is gone."""
+        count = (len(self._built) + 1) // 2 if driver else len(self._built)
+        for program in self._built[:count]:
+            if driver:
+                driver.destroy_pipeline(program.pipeline)
+            program.pipeline = None
+        del self._built[:count]

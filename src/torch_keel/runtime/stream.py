@@ -1,0 +1,220 @@
+"""The stream: packs work into submissions, puts barriers between what depends, and bounds the work in flight.
+
+A barrier starts a new epoch. Each storage remembers the epochs of its last use and its last write, and work needs a
+barrier only if it would touch, in the same epoch, what was written, or write what was touched.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import Counter, deque
+from typing import Any
+
+from torch_keel.lang.control import FAULT_BYTES
+from torch_keel.runtime import interrupts
+from torch_keel.runtime.batch import MOST_LAUNCHES, STAMPS, Batch, Ring, Span
+from torch_keel.runtime.faults import Faults
+from torch_keel.runtime.limits import Limits
+from torch_keel.runtime.pace import Pace
+from torch_keel.runtime.pool import Block
+from torch_keel.runtime.storage import Storage
+from torch_keel.vulkan.driver import Driver
+
+_BATCHES = 32
+_BUDGETS_IN_FLIGHT = 4
+_WORTH_SUBMITTING = 1e-4  # seconds of work: about what a submission costs from end to end
+_SPIN_SECONDS = 2e-3  # waking from a sleep takes longer than a small kernel does
+_WAIT_SECONDS = 0.05
+COPY_RATE = 1e-9  # seconds a byte, over a slow bus
+_COPY_PIECE = 2**25
+
+_eras = itertools.count()
+
+
+class Stream:
+    def __init__(self, driver: Driver, limits: Limits, pace: Pace, faults: Faults, counts: Counter[str]) -> None:
+        self._driver, self._limits, self.pace, self._faults, self._counts = driver, limits, pace, faults, counts
+        reports = _BATCHES * MOST_LAUNCHES * FAULT_BYTES
+        self.staging = Ring(driver.allocate(limits.staging_bytes + reports, "host"), limits.staging_bytes)
+        self.arguments = Ring(driver.allocate(limits.argument_bytes, "window"), limits.argument_bytes)
+        self.has_clock = "timestamps" in driver.adapter.features
+        self.in_flight: deque[Batch] = deque()
+        self._idle: list[Batch] = []
+        self._made = 0
+        self.submitted = self.ended = 0  # counts of submissions
+        self.epoch = 1
+        self.era = next(_eras)  # changes when what steps have settled no longer holds
+        self.bound: Any = None
+        self.hurry = True  # submit early, to keep the GPU fed
+        self.wait_always = False
+        self.journal_position = 0
+        self.profile: list[Span] | None = None
+        self._host_ticks = 0.0
+        self._begin()
+
+    def new_era(self) -> None:
+        self.era = next(_eras)
+
+    # Recording
+
+    def barrier(self) -> None:
+        self.batch.commands.barrier()
+        self.epoch += 1
+
+    def _begin(self) -> None:
+        if not self._idle and self._made < _BATCHES:
+            faults_at = self.staging.size + self._made * MOST_LAUNCHES * FAULT_BYTES
+            self._idle.append(Batch(self._driver.commands(STAMPS), faults_at))
+            self._made += 1
+        if not self._idle:
+            self.wait_oldest()
+        self.batch = batch = self._idle.pop()
+        batch.reset()
+        batch.journal_position = self.journal_position
+        batch.commands.begin()
+        self.bound = None
+        self.barrier()  # a submission may overlap the one before
+        if self.has_clock:
+            batch.stamp()
+        self._plan_submission()
+
+    def _plan_submission(self) -> None:
+        """The more work is in flight, the longer the next submission can wait."""
+        budget = self.pace.budget
+        ahead = sum(batch.estimate for batch in self.in_flight)
+        self.enough_seconds = min(max(_WORTH_SUBMITTING, ahead / 4), budget) if self.hurry else budget
+        self.enough_launches = min(32 << len(self.in_flight), MOST_LAUNCHES) if self.hurry else MOST_LAUNCHES
+
+    def make_room(self, seconds: float) -> None:
+        if self.batch.estimate + seconds > self.pace.budget:
+            self.submit()
+
+    def recorded(self, seconds: float) -> None:
+        batch = self.batch
+        batch.launches += 1
+        batch.estimate += seconds
+        if batch.estimate >= self.enough_seconds or batch.launches >= self.enough_launches:
+            self.submit()
+
+    def take(self, ring: Ring, size: int) -> int:
+        """Space in a ring for the next thing recorded. It may submit, so call it first, and once."""
+        while (offset := ring.take(size)) is None:
+            if not self.in_flight:
+                self.submit()
+            if not self.in_flight and ring.head == ring.tail and size > ring.size:
+                raise RuntimeError(f"a launch has {size} bytes of arguments, and there is room for {ring.size}")
+            if self.in_flight:
+                self.wait_oldest()
+        return offset
+
+    def touch(self, storage: Storage, writes: bool) -> None:
+        if (storage.used if writes else storage.written) >= self.epoch:
+            self.barrier()
+        storage.used = self.epoch
+        if writes:
+            storage.written = self.epoch
+
+    def move(self, storage: Storage, old: Block, new: Block) -> None:
+        for start in range(0, old.size, _COPY_PIECE):
+            size = min(_COPY_PIECE, old.size - start)
+            self.make_room(size * COPY_RATE)
+            self.touch(storage, True)
+            self.batch.commands.copy(old.slab.buffer, old.offset + start, new.slab.buffer, new.offset + start, size)
+            self.recorded(size * COPY_RATE)
+
+    def fill(self, storage: Storage, block: Block, word: int) -> None:
+        for start in range(0, block.size, _COPY_PIECE):
+            size = min(_COPY_PIECE, block.size - start)
+            self.touch(storage, True)
+            self.batch.commands.fill(block.slab.buffer, block.offset + start, size, word)
+            self.recorded(size * COPY_RATE)
+
+    def mark(self, mark: Any) -> None:
+        """Sets `mark.time` once everything before it has ended."""
+        self.batch.marks.append((self.batch.stamp() if self.has_clock else 0, mark))
+        self.batch.launches += 1
+        self.submit()
+
+    # Submitting and waiting
+
+    def submit(self) -> None:
+        batch = self.batch
+        if not batch.launches:
+            return
+        if self.has_clock and batch.estimate > self.pace.budget / 16:
+            batch.timed.append((0, batch.stamp(), None))
+        batch.ring_heads = (self.staging.head, self.arguments.head)
+        started = time.perf_counter()
+        batch.commands.submit()
+        self.submitted = batch.serial = self.submitted + 1
+        self._counts["submissions"] += 1
+        self._counts["launches"] += batch.launches
+        self.in_flight.append(batch)
+        if self.wait_always or (batch.timed and not self.has_clock):
+            while not batch.commands.wait(_WAIT_SECONDS):
+                pass
+            self._host_ticks = time.perf_counter() - started
+        self.poll()
+        while sum(each.estimate for each in self.in_flight) > _BUDGETS_IN_FLIGHT * self.pace.budget:
+            self.wait_oldest()
+        self._begin()
+        if self.submitted % 16 == 1:
+            interrupts.install()
+
+    def poll(self) -> None:
+        while self.in_flight and self.in_flight[0].commands.done():
+            self._retire()
+
+    def wait_oldest(self, interruptible: bool = False) -> None:
+        commands = self.in_flight[0].commands
+        deadline = time.perf_counter() + (0 if self._limits.target.emulated else _SPIN_SECONDS)
+        while not commands.done():
+            if time.perf_counter() > deadline and not commands.wait(_WAIT_SECONDS) and interruptible:
+                interrupts.deliver()
+        self._retire()
+
+    def wait_until(self, serial: int, interruptible: bool = False) -> None:
+        while self.ended < serial:
+            self.wait_oldest(interruptible)
+        self._plan_submission()
+
+    def synchronize(self, interruptible: bool = False) -> None:
+        self.submit()
+        self.wait_until(self.submitted, interruptible)
+
+    def _retire(self) -> None:
+        batch = self.in_flight[0]
+        if batch.timed or batch.marks:
+            self._read_clock(batch)
+        if batch.may_fault or self._faults.spoiled:
+            self._faults.follow(batch.log, self.staging.bytes)
+        for ring, head in zip((self.staging, self.arguments), batch.ring_heads, strict=True):
+            ring.tail = max(ring.tail, head)
+        self.ended = batch.serial
+        batch.reset()
+        self._idle.append(self.in_flight.popleft())
+
+    def _read_clock(self, batch: Batch) -> None:
+        driver = self._driver
+        ticks = batch.commands.stamps(batch.stamps) if self.has_clock else []
+        for slot, mark in batch.marks:
+            mark.time = ticks[slot] * driver.tick_seconds if ticks else time.perf_counter()
+        for first, last, launch in batch.timed:
+            if ticks:
+                seconds = (ticks[last] - ticks[first]) % (1 << driver.stamp_bits) * driver.tick_seconds
+            else:
+                seconds = self._host_ticks
+            if launch is None:
+                if not batch.has_first_runs:
+                    self.pace.submitted(batch.estimate, seconds)
+                continue
+            op, step, program, groups, first_run, typical = launch
+            if typical:
+                self.pace.measured(step, program, groups, seconds, first_run)
+            if self.profile is not None:
+                start = ticks[first] * driver.tick_seconds if ticks else time.perf_counter() - seconds
+                self.profile.append(Span(op, program.name, start, seconds))
+
+    def unfinished(self) -> list[Batch]:
+        return [*self.in_flight, *([] if self.batch in self.in_flight else [self.batch])]

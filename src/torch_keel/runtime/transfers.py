@@ -1,0 +1,82 @@
+"""Copies between host memory and storages, in pieces through the staging ring, so that both sides work at once."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch_keel.runtime.storage import Storage
+from torch_keel.runtime.stream import COPY_RATE, Stream
+
+_move_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
+_PIECES = 16  # to a ring
+
+
+class Range(NamedTuple):
+    storage: Storage
+    offset: int
+    address: int  # in host memory
+    nbytes: int
+
+
+class _Upload(NamedTuple):
+    """Stands for a plan in the stream's log."""
+
+    overwritten: dict[int, int]
+    name: str = "copy_"
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = (0,)
+
+
+def _move(target: int, source: int, size: int) -> None:
+    (_move_holding_gil if size < 2**16 else ctypes.memmove)(target, source, size)
+
+
+def _pieces(stream: Stream, ranges: Iterable[Range]) -> Iterator[tuple[Storage, Any, int, int, int]]:
+    most = stream.staging.size // _PIECES
+    for storage, offset, address, nbytes in ranges:
+        for buffer, start, size in storage.spans(offset, nbytes):
+            for done in range(0, size, most):
+                yield storage, buffer, start + done, address + done, min(most, size - done)
+            address += size
+
+
+def upload(stream: Stream, what: Range) -> None:
+    """The host's bytes are taken before this returns."""
+    ring = stream.staging
+    stream.batch.log.append((_Upload({0: what.nbytes}), (what.storage,)))
+    for storage, buffer, start, address, size in _pieces(stream, [what]):
+        at = stream.take(ring, size)
+        _move(ring.mapped + at, address, size)
+        stream.touch(storage, True)
+        stream.batch.commands.copy(ring.buffer, at, buffer, start, size)
+        stream.recorded(size * COPY_RATE)
+
+
+def download(stream: Stream, ranges: Iterable[Range], interruptible: bool = False) -> None:
+    """Returns once everything recorded before it has ended."""
+    ring = stream.staging
+    waiting: deque[tuple[int, int, int, int, int]] = deque()
+
+    def finish_oldest() -> None:
+        serial, _, at, address, size = waiting.popleft()
+        if serial > stream.submitted:
+            stream.submit()
+        stream.wait_until(serial, interruptible)
+        _move(address, ring.mapped + at, size)
+
+    for storage, buffer, start, address, size in _pieces(stream, ranges):
+        # The ring frees a piece when its submission ends, so read each before the ring can come round to it.
+        while waiting and ring.head - waiting[0][1] > ring.size // 2:
+            finish_oldest()
+        at = stream.take(ring, size)
+        stream.touch(storage, False)
+        stream.batch.commands.copy(buffer, start, ring.buffer, at, size)
+        waiting.append((stream.submitted + 1, ring.head, at, address, size))
+        stream.recorded(size * COPY_RATE)
+    while waiting:
+        finish_oldest()
