@@ -12,7 +12,7 @@ from torch import UntypedStorage
 from torch_keel.frontend import NAME, names
 from torch_keel.frontend.api.selection import index_of
 from torch_keel.frontend.wrapping import around
-from torch_keel.ops import tensors
+from torch_keel.ops import storages, tensors
 
 
 def _construct(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
@@ -37,7 +37,7 @@ def _new(storage: UntypedStorage) -> UntypedStorage:
 
 
 def _resize(storage: UntypedStorage, nbytes: int) -> UntypedStorage:
-    tensors.resize_storage(storage, _checked_size(nbytes))
+    storages.resize_storage(storage, _checked_size(nbytes))
     return storage
 
 

@@ -1,0 +1,23 @@
+"""Each device's random state. It is a CPU generator, from which a random op draws the key for its counters."""
+
+from __future__ import annotations
+
+import torch
+
+_generators: dict[int, torch.Generator] = {}
+_seed: int | None = None
+
+
+def default_generator(index: int) -> torch.Generator:
+    if index not in _generators:
+        made = torch._C.Generator()
+        made.seed() if _seed is None else made.manual_seed(_seed)
+        _generators.setdefault(index, made)
+    return _generators[index]
+
+
+def seed_all(seed: int) -> None:
+    global _seed
+    for generator in list(_generators.values()):
+        generator.manual_seed(seed)
+    _seed = seed

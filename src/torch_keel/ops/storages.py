@@ -1,0 +1,106 @@
+"""Ops that make tensors, view them, or change what storage they cover. None computes anything."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_keel import lang as k
+from torch_keel.kernels.elementwise import copy
+from torch_keel.ops import registry, tensors
+from torch_keel.ops.layouts import strides_for
+from torch_keel.ops.registry import direct
+from torch_keel.runtime.storage import Storage, by_number
+from torch_keel.runtime.view import dense_strides
+
+for _name in ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"):
+    registry.register(_name, tensors.cpu_kernel(_name))
+
+
+def check_options(layout: Any, pin_memory: bool | None) -> None:
+    if layout not in (None, torch.strided):
+        raise NotImplementedError(f"Keel holds strided tensors alone, not {layout}")
+    if pin_memory:
+        raise RuntimeError("Only dense CPU tensors can be pinned")
+
+
+@direct("empty_strided")
+def empty_strided(
+    shape: Any, strides: Any, *, dtype: Any = None, layout: Any = None, device: Any = None, pin_memory: Any = None
+) -> Tensor:
+    check_options(layout, pin_memory)
+    return tensors.empty(shape, strides, dtype or torch.get_default_dtype(), tensors.index_of(device))
+
+
+@direct("empty.memory_format")
+def empty(shape: Any, *, memory_format: Any = None, **options: Any) -> Tensor:
+    return empty_strided(shape, strides_for(shape, memory_format), **options)
+
+
+def resize_storage(handle: torch.UntypedStorage, nbytes: int) -> None:
+    """Changes the memory behind a handle. It never holds less than its views may reach, unless it holds nothing."""
+    number = handle.data_ptr() >> tensors.OFFSET_BITS
+    old = by_number[number]
+    device, size = old.device, max(nbytes, old.nbytes)
+    if nbytes and size == old.nbytes and old.blocks:
+        return
+    new = device.allocate(size) if nbytes else Storage(device, old.nbytes)
+    if nbytes and old.blocks:
+        plan = device.plan("resize_")
+        copy(plan, *[plan.operand(k.uint8, (old.nbytes,), (1,)) for _ in range(2)])
+        device.run(plan, [new, old], [0, 0])
+    by_number[number], new.lease, old.lease = new, old.lease, None
+    device.discard(old)
+
+
+def _grown(handle: torch.UntypedStorage, nbytes: int, index: int) -> torch.UntypedStorage:
+    """PyTorch cannot grow our handles, so make a larger one for the same storage. Old views still alias it."""
+    storage = by_number.get(handle.data_ptr() >> tensors.OFFSET_BITS)
+    if storage is None or storage.lease is None:
+        return tensors.new_storage(nbytes, index)
+    larger = torch._C._construct_storage_from_data_pointer(handle.data_ptr(), handle.device, nbytes)
+    larger._first_handle = storage.lease()  # the lease ends with that one
+    resize_storage(handle, nbytes)
+    return larger  # type: ignore[no-any-return]
+
+
+@direct("set_.source_Storage_storage_offset")
+def set_(tensor: Tensor, source: Any, offset: int, shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
+    handle = getattr(source, "_untyped_storage", source)
+    if handle.device != tensor.device:
+        raise RuntimeError(
+            f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage on different '
+            f'device "{handle.device}". The devices must match.'
+        )
+    strides = strides or dense_strides(shape)
+    needed = tensors.span(shape, strides, offset) * tensor.element_size()
+    if needed > torch._C.StorageBase.nbytes(handle):
+        handle = _grown(handle, needed, tensor.device.index)
+    return tensors.set_metadata(tensor, handle, offset, shape, strides)  # type: ignore[no-any-return]
+
+
+@direct("set_.source_Storage")
+def set_to_storage(tensor: Tensor, source: Any) -> Tensor:
+    handle = getattr(source, "_untyped_storage", source)
+    return set_(tensor, handle, 0, [handle.nbytes() // tensor.element_size()])
+
+
+@direct("set_.source_Tensor")
+def set_to_tensor(tensor: Tensor, source: Tensor) -> Tensor:
+    return set_(tensor, source.untyped_storage(), int(source.storage_offset()), source.shape, source.stride())
+
+
+@direct("set_")
+def set_to_nothing(tensor: Tensor) -> Tensor:
+    return set_(tensor, tensors.new_storage(0, tensor.device.index), 0, [0])
+
+
+@direct("resize_")
+def resize_(tensor: Tensor, shape: Sequence[int], *, memory_format: Any = None) -> Tensor:
+    if memory_format is None and tensor.shape == tuple(shape):
+        return tensor
+    strides = strides_for(shape, memory_format)
+    return set_(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), shape, strides)

@@ -1,0 +1,113 @@
+"""PyTorch tensors over Keel's storages.
+
+A tensor's data pointer is not an address: its high bits are the storage's number, and its low bits a byte offset.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_keel.runtime import devices, errors
+from torch_keel.runtime.storage import Lease, Storage, by_number, new_number
+
+NAME = torch._C._get_privateuse1_backend_name()
+OFFSET_BITS = 38
+OFFSET_MASK = (1 << OFFSET_BITS) - 1
+
+errors.out_of_memory = torch.OutOfMemoryError
+_construct = torch._C._construct_storage_from_data_pointer
+_in_inference_mode = torch.is_inference_mode_enabled
+_templates: dict[tuple[int, torch.dtype, bool], Tensor] = {}
+
+
+def cpu_kernel(name: str) -> Callable[..., Any]:
+    """For ops that touch a tensor's metadata alone, the CPU's kernel serves any device."""
+    kernel = torch.library.get_kernel(f"aten::{name}", "CPU")
+    return functools.partial(kernel.call_boxed, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU))
+
+
+set_metadata = cpu_kernel("set_.source_Storage_storage_offset")
+
+
+@functools.cache
+def torch_device(index: int) -> torch.device:
+    return torch.device(NAME, index)
+
+
+def index_of(device: torch.device | None) -> int:
+    return devices.current() if device is None or device.index is None else device.index
+
+
+def is_ours(tensor: Tensor) -> bool:
+    return tensor.device.type == NAME
+
+
+class _Seed(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        raise NotImplementedError
+
+
+def _template(key: tuple[int, torch.dtype, bool]) -> Tensor:
+    # Python has no other way to make a plain tensor on a device with no allocator.
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        made = Tensor._make_wrapper_subclass(_Seed, (0,), dtype=key[1], device=torch_device(key[0])).data
+    return _templates.setdefault(key, made)
+
+
+def lease(storage: Storage) -> torch.UntypedStorage:
+    """PyTorch's handle for a storage, which is freed when the handle dies."""
+    device, number = storage.device, new_number()
+    handle = _construct(number << OFFSET_BITS, torch_device(device.index), storage.nbytes)
+    storage.lease = tie = Lease(handle, device.dead.append)
+    tie.number = number
+    by_number[number] = storage
+    return handle  # type: ignore[no-any-return]
+
+
+def wrap(storage: Storage, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int = 0) -> Tensor:
+    """The first tensor over a storage."""
+    key = (storage.device.index, dtype, _in_inference_mode())
+    template = _templates.get(key)
+    if template is None:
+        template = _template(key)
+    return set_metadata(template.data, lease(storage), offset, shape, strides)  # type: ignore[no-any-return]
+
+
+def span(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> int:
+    """The elements that a storage needs."""
+    if len(shape) != len(strides):
+        raise RuntimeError(f"dimensionality of sizes ({len(shape)}) must match that of strides ({len(strides)})")
+    if min(shape, default=1) <= 0:
+        if min(shape) < 0:
+            raise RuntimeError(f"Trying to create tensor with negative dimension {min(shape)}: {list(shape)}")
+        return 0
+    if min(strides, default=0) < 0:
+        raise RuntimeError(f"Negative strides are not supported, got strides: {list(strides)}")
+    return offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+
+
+def new_storage(nbytes: int, index: int) -> torch.UntypedStorage:
+    return lease(devices.get(index).allocate(nbytes))
+
+
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> Tensor:
+    return wrap(devices.get(index).allocate(span(shape, strides) * dtype.itemsize), shape, strides, dtype)
+
+
+def locate(tensor: Tensor) -> tuple[Storage, int]:
+    """A tensor's storage, and the byte offset of its first element."""
+    pointer = tensor.data_ptr()
+    storage = by_number.get(pointer >> OFFSET_BITS)
+    if storage is not None:
+        return storage, pointer & OFFSET_MASK
+    if tensor.numel():
+        raise RuntimeError(f"a {tensor.device} tensor of shape {list(tensor.shape)} has no memory on a Keel device")
+    return devices.get(tensor.device.index).nothing, 0

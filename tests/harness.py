@@ -1,0 +1,92 @@
+"""What the tests share: comparing with the CPU, running one kernel, and devices with meaner limits."""
+
+from dataclasses import replace
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from torch_keel.ops.planning import operation
+from torch_keel.runtime import devices
+from torch_keel.runtime.limits import limits_of
+
+
+def _checked(adapter):
+    return adapter, replace(limits_of(adapter), checked=True)
+
+
+def _tiny(adapter):
+    """Pages of 4 KiB, three workgroups an axis, slices of a millisecond, and 64-bit indices."""
+    limits = limits_of(adapter)
+    target = replace(limits.target, page_bits=12)
+    small = {"largest_block": 4096, "max_groups": 3, "slice_seconds": 1e-3, "staging_bytes": 2**18}
+    return adapter, replace(limits, target=target, always_wide=True, checked=True, **small)
+
+
+def _bare(adapter):
+    """No optional feature, and the smallest limits that Vulkan allows."""
+    least = {"subgroup_size": 1, "shared_memory": 16384, "max_invocations": 128, "push_bytes": 128}
+    return _checked(replace(adapter, features=frozenset(), matrix_shapes=(), **least))
+
+
+def _as_gpu(adapter):
+    """The variants that a large GPU gets."""
+    adapter, limits = _checked(adapter)
+    return adapter, replace(limits, target=replace(limits.target, emulated=False, parallel=128))
+
+
+LIMITS = {"plain": devices.configure, "checked": _checked, "tiny": _tiny, "bare": _bare, "gpu": _as_gpu}
+
+
+def has(feature):
+    return feature in devices.get(0).adapter.features
+
+
+def to_keel(x):
+    """A copy with the same strides and offset, gaps included."""
+    if not isinstance(x, torch.Tensor):
+        return x
+    whole = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to("keel")
+    moved = whole.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+    return (moved.conj() if x.is_conj() else moved).requires_grad_(x.requires_grad)
+
+
+def same_as_cpu(function, *args, rtol=None, atol=None, strides=False, **kwargs):
+    """Compares the results, the arguments afterwards, and the gradients of those that require one.
+
+    Skips where the device lacks a feature that the op needs, such as float64.
+    """
+    import pytest
+
+    moved_args, moved_kwargs = tree_map(to_keel, (args, kwargs))
+    try:
+        got = function(*moved_args, **moved_kwargs)
+    except NotImplementedError as error:
+        if "this device has no" not in str(error):
+            raise
+        pytest.skip(str(error))
+    want = function(*args, **kwargs)
+    outputs = list(zip(tree_leaves(got), tree_leaves(want), strict=True))
+    inputs = list(zip(tree_leaves((moved_args, moved_kwargs)), tree_leaves((args, kwargs)), strict=True))
+    pairs = [(g, w) for g, w in outputs + inputs if isinstance(w, torch.Tensor)]
+    roots = [(g, w) for g, w in outputs if isinstance(w, torch.Tensor) and w.requires_grad]
+    leaves = [(g, w) for g, w in inputs if isinstance(w, torch.Tensor) and w.requires_grad]
+    if roots and leaves:
+        seeds = [torch.randn_like(w) for _, w in roots]
+        ours = torch.autograd.grad([g for g, _ in roots], [g for g, _ in leaves], [s.to("keel") for s in seeds])
+        pairs += zip(ours, torch.autograd.grad([w for _, w in roots], [w for _, w in leaves], seeds))
+    for g, w in pairs:
+        assert g.device.type == "keel"
+        torch.testing.assert_close(g.detach().cpu(), w.detach(), rtol=rtol, atol=atol, equal_nan=True)
+    for g, w in outputs:
+        if not isinstance(w, torch.Tensor):
+            assert g == w
+        elif strides:
+            assert [s for s, n in zip(g.stride(), g.shape) if n > 1] == [
+                s for s, n in zip(w.stride(), w.shape) if n > 1
+            ]
+
+
+def run_planner(planner, *args):
+    """Runs `planner(plan, *views)` on copies of CPU tensors, and brings its results back."""
+    results = operation(planner, "test")(*tree_map(to_keel, args))
+    return tree_map(lambda x: x.cpu() if isinstance(x, torch.Tensor) else x, results)
