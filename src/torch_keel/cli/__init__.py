@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from torch_keel import __version__
 from torch_keel.cli import bench, demo, doctor, run
-from torch_keel.runtime import devices
+from torch_keel.frontend import api
 from torch_keel.runtime.errors import DeviceUnavailableError
 
 COMMANDS = {"demo": demo, "doctor": doctor, "bench": bench, "run": run}
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args(argv)
     try:
-        devices.count()
+        api.get_settings()
     except ValueError as error:  # a bad KEEL_* value
         parser.exit(2, f"keel: {error}\n")
     try:

@@ -18,7 +18,6 @@ from torch_keel.cli import children
 from torch_keel.cli.self_test import TESTS
 from torch_keel.frontend import api
 from torch_keel.runtime import devices
-from torch_keel.runtime.errors import DeviceUnavailableError
 from torch_keel.runtime.settings import settings
 from torch_keel.vulkan.adapter import Adapter
 
@@ -40,14 +39,6 @@ def why_passed_over(adapter: Adapter, used: list[Adapter]) -> str:
     if settings.visible_devices is not None:
         return "KEEL_VISIBLE_DEVICES does not name it. Add it there, or unset the variable."
     return "it is a software driver, and there is a GPU. To use it, name it in KEEL_VISIBLE_DEVICES."
-
-
-def _problem() -> str | None:
-    try:
-        api.get_device_properties()
-    except DeviceUnavailableError as error:
-        return str(error)
-    return None
 
 
 def _self_test(index: int) -> Iterator[dict[str, Any]]:
@@ -89,7 +80,8 @@ def main(args: argparse.Namespace) -> int:
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     versions = {"Keel": __version__, "PyTorch": str(torch.__version__), "Python": platform.python_version()}
     say(", ".join([*(f"{name} {version}" for name, version in versions.items()), system]))
-    used, problem = devices.adapters(), _problem()
+    used = devices.adapters()
+    problem = None if used else devices.why_none()
     entries, healthy = [], problem is None
     for index, adapter in enumerate(used):
         say(f"\nkeel:{index}  {adapter.name} ({adapter.kind})\n{_describe(adapter)}")

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch_keel.runtime.settings import settings
 
-NAMES = ("fallback", "recover", "autotune", "fusion", "visible_devices", "memory_limit", "cache_dir")
+NAMES = ("fallback", "recover", "autotune", "fusion", "checked", "visible_devices", "memory_limit", "cache_dir")
 
 
 def get_settings() -> dict[str, Any]:

@@ -13,6 +13,7 @@ AT_IMPORT = (
     "data_parallel",
     "distributed_data_parallel",
     "generator",
+    "hub_kernels",
     "lazy_bits",
     "lazy_clone",
     "pinned_memory",
