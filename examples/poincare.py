@@ -90,9 +90,8 @@ def main():
                 losses.sum().backward()
                 riemannian_step(points, 0.1 if epoch > args.epochs // 10 else 0.01)  # a slow start settles the angles
             if epoch % 10 == 0 or epoch == args.epochs:
-                print(
-                    f"epoch {epoch}: loss {losses.mean().item():.3f}, mean rank {mean_rank(points, pairs, strangers):.2f}"
-                )
+                rank = mean_rank(points, pairs, strangers)
+                print(f"epoch {epoch}: loss {losses.mean().item():.3f}, mean rank {rank:.2f}")
 
 
 if __name__ == "__main__":
