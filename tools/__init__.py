@@ -1,0 +1,1 @@
+"""Commands for people who work on Keel. They are not part of the installed package."""

@@ -1,0 +1,57 @@
+"""Where the sweep expects something other than the CPU's very answer, and why."""
+
+from fnmatch import fnmatchcase
+
+import torch
+
+UNDEFINED_VALUES = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+UNDEFINED_VALUES |= {"resize_", "resize_as_"}
+STAYS_ON_CPU = {"tensor_split": 1}  # the position of an argument that CUDA also wants on the CPU
+
+
+def _chosen(result, x, k=None, dim=-1, *_, **kwargs):
+    """Among equal elements any may be chosen, so indices are judged by what they point at."""
+    values, indices = result
+    dim = kwargs.get("dim", dim)
+    return values, x.gather(dim, indices.unsqueeze(dim) if indices.dim() < x.dim() else indices)
+
+
+def _magnitudes(result, *_, **__):
+    """Each vector is defined up to a factor of modulus one."""
+    return result.abs() if isinstance(result, torch.Tensor) else [x.abs() for x in result]
+
+
+def _singular(result, *_, **__):
+    u, s, v = result
+    rank = s.shape[-1]
+    return s, u.shape, v.shape, u[..., :rank].abs(), v[..., :rank, :rank].abs()
+
+
+# The part of a result that is the same in every right answer.
+UNIQUE_PART = {
+    "topk": _chosen,
+    "kthvalue": _chosen,
+    "linalg.eigh": _magnitudes,
+    "linalg.svd": _singular,
+    "svd": _singular,
+}
+
+# Entries that the percentages leave out.
+OUT_OF_SCOPE = {
+    "*sparse*": "Keel has no sparse layouts.",
+    "jiterator*": "It compiles CUDA source.",
+}
+
+# (entries, dtypes, modes, reason): each of the first three is a list of patterns, with spaces between.
+KNOWN: list[tuple[str, str, str, str]] = []
+
+
+def in_scope(name):
+    return not any(fnmatchcase(name, pattern) for pattern in OUT_OF_SCOPE)
+
+
+def reason_for(name, dtype, mode):
+    for *columns, reason in KNOWN:
+        if all(any(fnmatchcase(x, p) for p in column.split()) for x, column in zip((name, dtype, mode), columns)):
+            return reason
+    return None
