@@ -35,7 +35,7 @@ FLOAT32_UNLESS_TOLD = """
 """.split()
 WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add".split()
 
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 _Policy = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 

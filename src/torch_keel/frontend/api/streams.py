@@ -70,7 +70,7 @@ class Event(torch.Event):
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device(NAME, self._index)
+        return torch.device(NAME) if self._index is None else torch.device(NAME, self._index)
 
     def record(self, stream: torch.Stream | None = None) -> None:
         self._index = index_of(None if stream is None else stream.device_index)

@@ -81,7 +81,7 @@ def _fake(original: Callable[..., Any], mode: Any, op: Any, types: Any, args: An
     return original(mode, op, types, args, names.resolve_all(kwargs or {}))
 
 
-def _restore(storage: torch.UntypedStorage, location: str) -> Any:
+def _restore(storage: Any, location: str) -> Any:
     return storage.to(device=torch.device(NAME, existing_index(location))) if location.startswith("cuda") else None
 
 

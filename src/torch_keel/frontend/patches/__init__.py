@@ -21,6 +21,7 @@ AT_IMPORT = (
     "record_stream",
     "safetensors_device",
     "shallow_copy",
+    "sharing",
     "storage",
     "stream_and_event",
     "torch_profiler",

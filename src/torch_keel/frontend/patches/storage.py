@@ -16,7 +16,7 @@ from torch_keel.ops import storages, tensors
 
 
 def _construct(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
-    device = kwargs.get("device")
+    device: Any = kwargs.get("device")
     if not names.means_keel(device):
         return torch._C.StorageBase.__new__(cls, *args, **kwargs)  # type: ignore[arg-type]
     index = index_of(torch.device(device))
