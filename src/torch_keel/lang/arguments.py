@@ -32,6 +32,8 @@ class Region:
 
     __slots__ = ()
     element: Element
+    slot: int  # negative for a view of positions, which has no memory
+    offset: int
 
     @property
     def span(self) -> int:
@@ -108,6 +110,19 @@ def size_of(divisor: Any) -> Any:
     return getattr(divisor, "value", divisor)
 
 
+class Positions(NamedTuple):
+    """Stands in for a buffer whose every element is its own index."""
+
+    first: Any
+    end: Any  # unused, but it makes the kernel wide when positions are
+
+    def load(self, index: Any, count: int, mask: Any = True) -> list[Any]:
+        return [self.first + index + i for i in range(count)]
+
+    def get(self, index: Any, mask: Any = True, other: Any = None) -> Any:
+        return self.first + index
+
+
 class Table(NamedTuple):
     """The flattened form of Rows."""
 
@@ -121,6 +136,8 @@ def flatten(tree: Any, leaves: list[Any]) -> Any:
         leaves.append(tree)
         return kind
     if isinstance(tree, Region):
+        if tree.slot < 0:
+            return flatten(Positions(tree.offset // 4, (tree.offset + tree.span) // 4), leaves)
         leaves.append(tree)
         return tree.element
     if kind is Scalar:

@@ -193,12 +193,9 @@ def _build(
         plan.keep(result)
         return _New(result)
 
-    try:
-        given = [symbol(arg, (i,)) for i, arg in enumerate(args)]
-        named = {word: symbol(arg, (word,)) for word, arg in kwargs.items()}
-        return device, plan, recipe(planner(plan, *given, **named))
-    finally:
-        del symbol, recipe  # each refers to itself
+    given = [symbol(arg, (i,)) for i, arg in enumerate(args)]
+    named = {word: symbol(arg, (word,)) for word, arg in kwargs.items()}
+    return device, plan, recipe(planner(plan, *given, **named))
 
 
 def _results(recipe: Any, storages: list[Storage], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

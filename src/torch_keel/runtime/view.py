@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from torch_keel.lang.arguments import Region
-from torch_keel.lang.types import Element
+from torch_keel.lang.types import Element, int32
 
 Shape = tuple[int, ...]
 
@@ -174,3 +174,8 @@ class View(Region):
         if ratio > 1:
             shape, strides = (*shape, ratio), (*strides, 1)
         return View(self.slot, element, shape, strides, self.offset, self.misalignment)
+
+
+def positions(shape: Sequence[int], strides: Sequence[int] | None = None) -> View:
+    """A view with no memory, whose elements are their own offsets, as indices. Kernels read it like any other."""
+    return View(-1, int32, shape, dense_strides(shape) if strides is None else strides)
