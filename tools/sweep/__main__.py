@@ -14,10 +14,10 @@ os.environ["KEEL_FALLBACK"] = "error"
 os.environ.setdefault("KEEL_AUTOTUNE", "0")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-import torch  # noqa: E402
+import torch
 
-import torch_keel  # noqa: E402, F401
-from tools.sweep import exceptions, modes, report, samples, workers  # noqa: E402
+import torch_keel  # noqa: F401
+from tools.sweep import exceptions, modes, report, samples, workers
 
 DTYPES = ("float32", "float16", "int64", "bool", "bfloat16", "complex64", "float64")
 
