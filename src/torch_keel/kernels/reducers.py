@@ -57,6 +57,44 @@ class Product(Reducer):
         return (a[0] & b[0] if self.type is k.boolean else a[0] * b[0],)
 
 
+def _float_layout(type_: k.Type) -> tuple[int, int]:
+    """The bits of a float's fraction, and its exponent's bias."""
+    return (23, 127) if type_.bits == 32 else (52, 1023)
+
+
+@dataclass(frozen=True)
+class ScaledProduct(Reducer):
+    """Floats as a fraction and a power of two, so that a part of a row cannot overflow where the whole does not."""
+
+    @property
+    def state(self) -> tuple[k.Type, ...]:
+        return self.type, k.i32
+
+    def identity(self) -> State:
+        return k.const(1, self.type), k.const(0, k.i32)
+
+    def start(self, item: Any, position: Any) -> State:
+        x, (shift, bias) = k.cast(item, self.type), _float_layout(self.type)
+        bits = k.bitcast(x, k.signed(self.type))
+        exponent = bits >> shift & 2 * bias + 1
+        power = k.where((exponent == 0) | (exponent > 2 * bias), 0, exponent - bias)
+        return k.bitcast(bits - (power << shift), self.type), k.cast(power, k.i32)
+
+    def combine(self, a: State, b: State) -> State:
+        fraction, power = self.start(a[0] * b[0], None)
+        return fraction, k.greatest(k.least(a[1] + b[1] + power, 2**29), -(2**29))
+
+    @staticmethod
+    def result(fraction: Any, power: Any) -> Any:
+        shift, bias = _float_layout(fraction.type)
+        with k.exact():
+            for _ in range(2):
+                step = k.greatest(k.least(power, bias), 1 - bias)
+                fraction *= k.bitcast(k.cast(step + bias, k.signed(fraction.type)) << shift, fraction.type)
+                power -= step
+        return fraction
+
+
 def extreme_value(type_: k.Type, largest: bool) -> Any:
     if type_.is_float:
         return k.const(math.inf if largest else -math.inf, type_)
@@ -96,7 +134,50 @@ class ArgExtreme(Extreme):
         (x, i), (y, j) = a, b
         better = (x > y if self.largest else x < y) | k.isnan(x) & ~k.isnan(y)
         tied = (x == y) | k.isnan(x) & k.isnan(y)
-        return tuple(k.where(better | tied & (i < j), a, b))
+        return tuple(k.where(better | tied & self.is_preferred(i, j), a, b))
+
+    def is_preferred(self, i: Any, j: Any) -> Any:
+        return i < j
+
+
+@dataclass(frozen=True)
+class LatestExtreme(ArgExtreme):
+    """The last of equals wins."""
+
+    def identity(self) -> State:
+        return super().identity()[0], k.const(-1, k.i64)
+
+    def is_preferred(self, i: Any, j: Any) -> Any:
+        return i > j
+
+
+@dataclass(frozen=True)
+class Bounds(Reducer):
+    """The smallest and the largest."""
+
+    @property
+    def state(self) -> tuple[k.Type, ...]:
+        return (self.type,) * 2
+
+    def identity(self) -> State:
+        return extreme_value(self.type, True), extreme_value(self.type, False)
+
+    def start(self, item: Any, position: Any) -> State:
+        return (k.cast(item, self.type),) * 2
+
+    def combine(self, a: State, b: State) -> State:
+        return k.minimum(a[0], b[0]), k.maximum(a[1], b[1])
+
+
+@dataclass(frozen=True)
+class Parity(Reducer):
+    def combine(self, a: State, b: State) -> State:
+        return (a[0] ^ b[0],)
+
+
+def inner(a: Any, b: Any) -> Any:
+    """The real part of a times the conjugate of b."""
+    return a.real * b.real + a.imag * b.imag if isinstance(a, k.Complex) else a * b
 
 
 @dataclass(frozen=True)
@@ -105,14 +186,38 @@ class Moments(Reducer):
 
     @property
     def state(self) -> tuple[k.Type, ...]:
-        return (self.type,) * 3
+        return self.type.real, self.type, self.type.real
 
     def start(self, item: Any, position: Any) -> State:
         x = k.cast(item, self.type)
-        return k.const(1, self.type), x, x - x  # infinity has no variance
+        nothing = x - x  # or NaN: infinity has no variance
+        return k.const(1, self.type.real), x, nothing.real + nothing.imag if self.type.is_complex else nothing
 
     def combine(self, a: State, b: State) -> State:
         count, gap = a[0] + b[0], b[1] - a[1]
         share = b[0] / k.greatest(count, 1.0)
-        merged = count, a[1] + gap * share, a[2] + b[2] + gap * (gap * (a[0] * share))
+        merged = count, a[1] + gap * share, a[2] + b[2] + inner(gap, gap * (a[0] * share))
         return tuple(k.where(b[0] == 0, a, k.where(a[0] == 0, b, merged)))
+
+
+@dataclass(frozen=True)
+class LastRun(Reducer):
+    """Items are a key and a value, and `values` combines those with the largest key. `type` is the keys', from 0 up.
+
+    A scan over keys in order thus starts afresh with each key.
+    """
+
+    values: Reducer
+
+    @property
+    def state(self) -> tuple[k.Type, ...]:
+        return (self.type, *self.values.state)
+
+    def identity(self) -> State:
+        return (k.const(0, self.type), *self.values.identity())
+
+    def start(self, item: Any, position: Any) -> State:
+        return (k.cast(item[0], self.type), *self.values.start(item[1], position))
+
+    def combine(self, a: State, b: State) -> State:
+        return tuple(k.where(a[0] == b[0], (a[0], *self.values.combine(a[1:], b[1:])), k.where(a[0] > b[0], a, b)))

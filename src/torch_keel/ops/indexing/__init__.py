@@ -1,0 +1,1 @@
+"""Ops that take positions from a tensor: gathers, scatters, masks and embeddings."""

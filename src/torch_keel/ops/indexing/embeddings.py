@@ -1,0 +1,45 @@
+"""Embedding tables."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torch_keel import lang as k
+from torch_keel.kernels.elementwise import as_bits, elementwise, fill, reshaped
+from torch_keel.kernels.lookup import Lookup, Rule, gather
+from torch_keel.kernels.scatter import accumulate
+from torch_keel.ops.indexing.checks import must_repeat, rehearse
+from torch_keel.ops.planning import planned
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View
+
+aten = torch.ops.aten
+
+
+@planned("embedding")
+def embedding(plan: Plan, weight: View, indices: View, *gradient_options: Any) -> View:
+    rehearse(aten.embedding.default, weight, indices)
+    return gather(plan, Lookup.slices(weight, {0: indices}, Rule()))
+
+
+def _per_use(total: Any, uses: Any) -> Any:
+    return total / k.cast(k.greatest(uses, 1), total.type.real)
+
+
+@planned("embedding_dense_backward", state=must_repeat)
+def embedding_backward(plan: Plan, grad: View, indices: View, rows: int, padding: int, by_frequency: bool) -> View:
+    if indices.element not in (k.int32, k.int64):
+        raise RuntimeError(f"embedding_backward: the indices must be int32 or int64, not {indices.element}")
+    if not grad.ndim or grad.numel != indices.numel * grad.shape[-1]:
+        raise RuntimeError(f"embedding_backward: {list(grad.shape)} is no gradient for indices {list(indices.shape)}")
+    out = plan.empty((rows, grad.shape[-1]), grad.element)
+    fill(plan, as_bits(out), 0)
+    lookup = Lookup.slices(out, {0: indices}, Rule(), padding)
+    accumulate(plan, lookup, reshaped(plan, grad, *lookup.shape), "sum", must_repeat())
+    if by_frequency:
+        uses = fill(plan, plan.empty((rows,), k.int64), 0)
+        accumulate(plan, Lookup.slices(uses, {0: indices}, Rule(), padding), 1, "sum", must_repeat())
+        elementwise(plan, _per_use, [out], [out, uses.unsqueeze(1)])
+    return out

@@ -1,0 +1,52 @@
+"""Running sums, products and extremes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from torch_keel.kernels.reducers import LatestExtreme, Product, ScaledProduct, Sum
+from torch_keel.kernels.scan import scan
+from torch_keel.ops import inference
+from torch_keel.ops.dtypes import element_of
+from torch_keel.ops.layouts import wrap_axis
+from torch_keel.ops.planning import planned
+from torch_keel.ops.reductions import rounding
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View
+
+aten = torch.ops.aten
+
+
+def _result(plan: Plan, op: Any, x: View, dim: int, **options: Any) -> View:
+    return plan.empty(x.shape, element_of(inference.on_stand_ins(op, x, dim, **options).dtype))
+
+
+@planned("cumsum")
+def cumsum(plan: Plan, x: View, dim: int, *, dtype: Any = None) -> View:
+    out = _result(plan, aten.cumsum.default, x, dim, dtype=dtype)
+    scan(plan, Sum(out.element.type), [out], x, dim, rounding(x, out.element))
+    return out
+
+
+@planned("cumprod")
+def cumprod(plan: Plan, x: View, dim: int, *, dtype: Any = None) -> View:
+    out = _result(plan, aten.cumprod.default, x, dim, dtype=dtype)
+    type_, prepare = out.element.type, rounding(x, out.element)
+    if type_.is_float:
+        scan(plan, ScaledProduct(type_), [out], x, dim, prepare, ScaledProduct.result, cost=24)
+    else:
+        scan(plan, Product(type_), [out], x, dim, prepare)
+    return out
+
+
+def _running_extreme(largest: bool, plan: Plan, x: View, dim: int) -> tuple[View, ...]:
+    outputs = [plan.empty(x.shape, element_of(each.dtype)) for each in inference.on_stand_ins(torch.cummax, x, dim)]
+    scan(plan, LatestExtreme(x.element.type, largest), outputs, x, wrap_axis(dim, x.ndim), cost=16)
+    return tuple(outputs)
+
+
+planned("cummax")(functools.partial(_running_extreme, True))
+planned("cummin")(functools.partial(_running_extreme, False))
