@@ -12,7 +12,7 @@ from torch_keel.lang.control import barrier, group_size, local_id, when
 from torch_keel.lang.scalars import bitcast, cast
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
-from torch_keel.lang.types import f16, f32, u32, u64
+from torch_keel.lang.types import bf16, f16, f32, u32, u64
 from torch_keel.lang.values import Value, const, emit, pure
 
 LEFT, RIGHT, SUM = 0, 1, 2  # a matrix's role in a product
@@ -93,28 +93,36 @@ def group_sum(x: Any, width: int | None = None) -> Any:
     return group_reduce((x,), lambda a, b: (a[0] + b[0],), width or group_size())[0]
 
 
-def _matrix_type(role: int, shape: tuple[int, int, int]) -> types.Type:
+def _matrix_type(role: int, shape: tuple[int, int, int], part: types.Type) -> types.Type:
     trace = current()
     if shape not in trace.target.matrix_shapes:
         raise KernelError(f"this device has no {shape} matrices")
     trace.function.uses_subgroups = trace.function.uses_matrices = True
     m, n, k = shape
     rows, columns = [(m, k), (k, n), (m, n)][role]
-    return types.matrix(f32 if role == SUM else f16, rows, columns, role)
+    return types.matrix(part, rows, columns, role)
 
 
 def zero_matrix(shape: tuple[int, int, int]) -> Value:
     """A subgroup's float32 sum, for one of the target's matrix shapes."""
-    return pure("construct", _matrix_type(SUM, shape), const(0.0, f32))
+    return pure("construct", _matrix_type(SUM, shape, f32), const(0.0, f32))
 
 
 def _items(array: Array, start: Any, stride: int) -> tuple[Any, Any]:
     return cast(start, u32) // array.width, const(stride // array.width, u32)
 
 
-def load_matrix(role: int, shape: tuple[int, int, int], array: Array, start: Any, stride: int, by_column: bool) -> Any:
-    """Operands are pairs of float16 in a shared array of u32. `start` and `stride` count the array's values."""
-    type_ = _matrix_type(role, shape)
+def load_matrix(
+    role: int,
+    shape: tuple[int, int, int],
+    element: types.Element,
+    array: Array,
+    start: Any,
+    stride: int,
+    by_column: bool,
+) -> Any:
+    """Operands are pairs of halves in a shared array of u32. `start` and `stride` count the array's values."""
+    type_ = _matrix_type(role, shape, bf16 if element is types.bfloat16 else f16)
     return emit("load_matrix", type_, *_items(array, start, stride), detail=(array.declared, by_column))
 
 

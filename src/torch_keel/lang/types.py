@@ -38,7 +38,7 @@ i32, i64 = Type("i32", "int", 32), Type("i64", "int", 64)
 u32, u64 = Type("u32", "uint", 32), Type("u64", "uint", 64)
 f32, f64 = Type("f32", "float", 32), Type("f64", "float", 64)
 c64, c128 = Type("c64", "complex", 64, f32), Type("c128", "complex", 128, f64)
-f16 = Type("f16", "float", 16)  # only inside matrices: halves are computed as f32
+f16, bf16 = Type("f16", "float", 16), Type("bf16", "float", 16)  # only in matrices: halves are computed as f32
 
 _made: dict[tuple[Type, tuple[int, ...]], Type] = {}
 

@@ -45,7 +45,7 @@ def limits_of(adapter: Adapter) -> Limits:
         push_bytes=adapter.push_bytes,
         matrix_shapes=adapter.matrix_shapes,
         page_bits=min(26, largest.bit_length() - 3),
-        parallel=parallel,
+        parallel=adapter.cores or parallel,
         emulated=adapter.kind == "software",
     )
     return Limits(

@@ -15,6 +15,7 @@ OPTIONAL_FEATURES = frozenset(
         "subgroups",
         "pinned_subgroups",
         "matrices",
+        "bfloat16_matrices",
         "memory_budget",
         "timestamps",
         "statistics",
@@ -41,6 +42,7 @@ class Adapter:
     memory: int = 0
     features: frozenset[str] = frozenset()
     subgroup_size: int = 1
+    cores: int = 0  # multiprocessors or compute units, where the driver says
     shared_memory: int = 16384
     max_invocations: int = 128
     max_groups: int = 65535

@@ -70,6 +70,9 @@ _STRUCTURE_TYPES = {
     "PhysicalDeviceProperties2": 1000059001,
     "PhysicalDeviceMemoryProperties2": 1000059006,
     "MemoryAllocateFlagsInfo": 1000060000,
+    "PhysicalDeviceShaderBfloat16FeaturesKHR": 1000141000,
+    "PhysicalDeviceShaderSMBuiltinsPropertiesNV": 1000154001,
+    "PhysicalDeviceShaderCoreProperties2AMD": 1000227000,
     "PhysicalDeviceSubgroupSizeControlProperties": 1000225000,
     "PipelineShaderStageRequiredSubgroupSizeCreateInfo": 1000225001,
     "PhysicalDeviceSubgroupSizeControlFeatures": 1000225002,
@@ -82,6 +85,9 @@ _STRUCTURE_TYPES = {
     "PhysicalDeviceCooperativeMatrixFeaturesKHR": 1000506000,
     "CooperativeMatrixPropertiesKHR": 1000506001,
 }
+
+# Structures newer than the declarations, and a declared one whose fields are laid out alike.
+_SAME_LAYOUT = {"PhysicalDeviceShaderBfloat16FeaturesKHR": "PhysicalDeviceMultiviewFeatures"}
 
 _LOADERS = {
     "win32": ["vulkan-1.dll"],
@@ -129,7 +135,7 @@ def call(name: str, *args: Any) -> int:
 
 def new(name: str, **fields: Any) -> Any:
     """A structure with its type set. The caller keeps alive whatever it points to."""
-    return ffi.new(f"Vk{name}*", {"sType": _STRUCTURE_TYPES[name], **fields})
+    return ffi.new(f"Vk{_SAME_LAYOUT.get(name, name)}*", {"sType": _STRUCTURE_TYPES[name], **fields})
 
 
 def new_array(name: str, count: int) -> Any:

@@ -14,6 +14,7 @@ _VERSION_1_2 = 1 << 22 | 2 << 12
 _VERSION_1_3 = 1 << 22 | 3 << 12
 _KINDS = {0: "other", 1: "integrated", 2: "discrete", 3: "virtual", 4: "software"}
 _PORTABILITY = "VK_KHR_portability_enumeration"  # without it, the loader hides MoltenVK
+_FLOAT16, _BFLOAT16 = 0, 1000141000
 _COMPUTE_STAGE, _GRAPHICS_QUEUE, _COMPUTE_QUEUE = 0x20, 1, 2
 _SUBGROUP_OPERATIONS = 0x1 | 0x4 | 0x10  # basic, arithmetic, shuffle
 
@@ -43,6 +44,10 @@ OPTIONAL: dict[str, tuple[str | None, dict[str, tuple[str, ...]]]] = {
             "CooperativeMatrixFeaturesKHR": ("cooperativeMatrix",),
             "Vulkan12Features": ("vulkanMemoryModel", "vulkanMemoryModelDeviceScope"),
         },
+    ),
+    "bfloat16_matrices": (
+        "VK_KHR_shader_bfloat16",  # its first and third flags, under the names of the structure that stands in
+        {"ShaderBfloat16FeaturesKHR": ("multiview", "multiviewTessellationShader")},
     ),
     "memory_budget": ("VK_EXT_memory_budget", {}),
     "statistics": (
@@ -143,7 +148,14 @@ class Instance:
         v11, v12 = api.new("PhysicalDeviceVulkan11Properties"), api.new("PhysicalDeviceVulkan12Properties")
         sizes = api.new("PhysicalDeviceSubgroupSizeControlProperties")
         head = api.new("PhysicalDeviceProperties2")
-        api.chain(head, v11, v12, *([sizes] if "pinned_subgroups" in present else []))
+        nvidia = api.new("PhysicalDeviceShaderSMBuiltinsPropertiesNV")
+        amd = api.new("PhysicalDeviceShaderCoreProperties2AMD")
+        extra = {
+            "EXT_subgroup_size_control": sizes,
+            "NV_shader_sm_builtins": nvidia,
+            "AMD_shader_core_properties2": amd,
+        }
+        api.chain(head, v11, v12, *(each for needs, each in extra.items() if f"VK_{needs}" in offered))
         api.call("vkGetPhysicalDeviceProperties2", physical, head)
 
         family = queue_family(physical)
@@ -161,9 +173,11 @@ class Instance:
         operations = v11.subgroupSupportedOperations if v11.subgroupSupportedStages & _COMPUTE_STAGE else 0
         if operations & _SUBGROUP_OPERATIONS != _SUBGROUP_OPERATIONS:
             features.discard("subgroups")
-        shapes = self._matrix_shapes(physical) if {"matrices", "float16", "subgroups"} <= features else ()
+        shapes = self._matrix_shapes(physical, _FLOAT16) if {"matrices", "float16", "subgroups"} <= features else ()
         if not shapes:
             features.discard("matrices")
+        if not shapes or shapes[0] not in self._matrix_shapes(physical, _BFLOAT16):
+            features.discard("bfloat16_matrices")
 
         memory, limits = memory_properties(physical), basic.limits
         heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
@@ -180,6 +194,7 @@ class Instance:
             memory=max((heap.size for heap in heaps if heap.flags & 1), default=0),
             features=frozenset(features),
             subgroup_size=subgroup_size if "subgroups" in features else 1,
+            cores=nvidia.shaderSMCount or amd.activeComputeUnitCount,
             shared_memory=limits.maxComputeSharedMemorySize,
             max_invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),
             max_groups=min(limits.maxComputeWorkGroupCount[0], limits.maxComputeWorkGroupCount[1]),
@@ -190,7 +205,7 @@ class Instance:
             cache_key=hashlib.sha256(build).hexdigest()[:16],
         )
 
-    def _matrix_shapes(self, physical: Any) -> tuple[tuple[int, int, int], ...]:
+    def _matrix_shapes(self, physical: Any, half: int) -> tuple[tuple[int, int, int], ...]:
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         query, count = self.function(name), ffi.new("uint32_t*")
         if not query:
@@ -198,7 +213,7 @@ class Instance:
         api.check(name, query(physical, count, ffi.NULL))
         kinds = api.new_array("CooperativeMatrixPropertiesKHR", count[0])
         api.check(name, query(physical, count, kinds))
-        half, single, subgroup_scope = 0, 1, 3
+        single, subgroup_scope = 1, 3
         wanted = (half, half, single, single, subgroup_scope)
         fit = [k for k in kinds if (k.AType, k.BType, k.CType, k.ResultType, k.scope) == wanted]
         return tuple(sorted({(k.MSize, k.NSize, k.KSize) for k in fit}, reverse=True))

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_keel.lang.spirv import numbers
 from torch_keel.lang.spirv.numbers import CAPABILITIES, OPCODES
-from torch_keel.lang.types import Type, boolean, u32
+from torch_keel.lang.types import Type, bf16, boolean, u32
 
 _SECTIONS = ("capabilities", "extensions", "header", "modes", "decorations", "globals", "start", "locals", "code")
 _MAGIC, _VERSION_1_5 = 0x07230203, 0x00010500
@@ -63,6 +63,10 @@ class Module:
             return self.declare("TypeBool")
         if type_.is_integer:
             return self.declare("TypeInt", type_.bits, int(type_.kind == "int"))
+        if type_ is bf16:
+            self.require("BFloat16TypeKHR", "SPV_KHR_bfloat16")
+            self.require("BFloat16CooperativeMatrixKHR")
+            return self.declare("TypeFloat", 16, 0)
         if type_.is_float:
             if type_.bits != 32:
                 self.require(f"Float{type_.bits}")

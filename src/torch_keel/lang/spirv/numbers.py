@@ -32,6 +32,7 @@ CAPABILITIES = {
     "SignedZeroInfNanPreserve": 4466, "RoundingModeRTE": 4467, "VulkanMemoryModel": 5345,
     "VulkanMemoryModelDeviceScope": 5346, "PhysicalStorageBufferAddresses": 5347, "CooperativeMatrixKHR": 6022,
     "AtomicFloat32AddEXT": 6033,
+    "BFloat16TypeKHR": 5116, "BFloat16CooperativeMatrixKHR": 5118,
 }  # fmt: skip
 
 INPUT, WORKGROUP, FUNCTION, PUSH_CONSTANT, PHYSICAL = 1, 4, 7, 9, 5349  # storage classes

@@ -1,0 +1,128 @@
+"""Where a product's operands and results are, and how a workgroup fetches a tile of one.
+
+An operand has `buffer`, `along_depth` (the direction in which its elements are neighbours), `width` (how many one
+access may take), and three methods. `at_outer` and `at_depth` each do the index work that depends on one coordinate,
+so that it is done once; `locate` joins the two into an offset and a mask.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.layout import divisors, dot, known, unravel
+from torch_keel.runtime.view import View, merged
+
+
+class Axes(NamedTuple):
+    """Some axes of a view, walked as one."""
+
+    sizes: Any
+    strides: Any
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[int]) -> Axes:
+        sizes, (steps,) = merged(shape, strides)
+        return cls(divisors(sizes), (k.Const(0),) if sizes == (1,) else (*steps[:-1], known(steps[-1])))
+
+    def offset(self, index: Any) -> Any:
+        return dot(unravel(index, self.sizes), self.strides)
+
+
+class Matrix(NamedTuple):
+    buffer: Any
+    batch: Axes
+    outer: Axes
+    depth: Axes
+    along_depth: bool
+    width: int
+
+    @classmethod
+    def of(cls, view: View, batch: int, outer: int, along_depth: bool | None = None) -> Matrix:
+        """The view's first `batch` axes are the batch, the next `outer` are walked as one, and the rest are the depth."""
+        parts = [slice(0, batch), slice(batch, batch + outer), slice(batch + outer, None)]
+        groups = [merged(view.shape[part], view.strides[part]) for part in parts]
+        steps = [strides[0][-1] if sizes != (1,) and strides[0][-1] else math.inf for sizes, strides in groups]
+        along_depth = steps[2] <= steps[1] if along_depth is None else along_depth
+        groups.append(groups.pop(2 if along_depth else 1))
+        joined = view.restride(sum((sizes for sizes, _ in groups), ()), sum((each[0] for _, each in groups), ()))
+        width = joined.width(-1, 8) if joined.shape[-1] > 1 else 1
+        axes = [Axes.of(view.shape[part], view.strides[part]) for part in parts]
+        return cls(view, axes[0], axes[1], axes[2], along_depth, k.Const(width if width >= 4 else 1))
+
+    def at_outer(self, batch: Any, outer: Any) -> Any:
+        return self.batch.offset(batch) + self.outer.offset(outer)
+
+    def at_depth(self, depth: Any) -> Any:
+        return self.depth.offset(depth)
+
+    def locate(self, outer: Any, depth: Any) -> tuple[Any, Any]:
+        return outer + depth, True
+
+
+class Result(NamedTuple):
+    """Matrices whose outer axis is the product's rows, and whose depth is its columns."""
+
+    outputs: Any
+    extras: Any  # such matrices, or other kernel arguments
+    finish: Any
+
+    def put(self, batch: Any, row: Any, column: Any, sums: Sequence[Any], rows: Any, columns: Any) -> None:
+        """Finishes and stores a run of sums along a row, as far as it lies inside the result."""
+        width = math.gcd(len(sums), *(output.width for output in self.outputs))
+
+        def read(x: Any, first: Any) -> list[Any]:
+            if not isinstance(x, Matrix):
+                return [x] * width
+            start = x.at_outer(batch, row)
+            if x.width >= width:
+                return list(x.buffer.load(start + x.at_depth(first), width))
+            if all(isinstance(stride, int) and not stride for stride in x.depth.strides):
+                return [x.buffer.get(start)] * width
+            return [x.buffer.get(start + x.at_depth(first + i)) for i in range(width)]
+
+        for skip in range(0, len(sums), width):
+            first = column + skip
+            with k.when((row < rows) & (first < columns)):
+                items = zip(sums[skip : skip + width], *(read(x, first) for x in self.extras))
+                results = [self.finish(*item) if self.finish else item[0] for item in items]
+                for i, output in enumerate(self.outputs):
+                    values = [result[i] if isinstance(result, tuple) else result for result in results]
+                    output.buffer.store(output.at_outer(batch, row) + output.at_depth(first), values)
+
+
+class Fetcher:
+    """Shares out a tile among a workgroup, in runs of `run` neighbours, with neighbouring runs on neighbouring lanes."""
+
+    def __init__(self, operand: Any, batch: Any, first: Any, count: Any, tile: tuple[int, int], run: int) -> None:
+        self._operand, self._run = operand, run
+        self._width = min(run, operand.width)
+        slow, fast = tile if operand.along_depth else tile[::-1]
+        lanes = min(fast // run, 32, k.group_size())
+        lines, me = k.group_size() // lanes, k.local_id()
+        self.active = True if lines <= slow else me // lanes < slow
+        along = [(me % lanes + i) * run for i in range(0, fast // run, lanes)]
+        across = [(me // lanes + i) % slow if lines > slow else me // lanes + i for i in range(0, slow, lines)]
+        # Each run's first element in the tile, as (outer, depth).
+        self.places = [(a, b) if operand.along_depth else (b, a) for a in across for b in along]
+        self._steps = [(0, i) if operand.along_depth else (i, 0) for i in range(0, run, self._width)]
+        # Rows past the end repeat the last ones: their sums are never stored, and no mask is needed.
+        last = count - (1 if operand.along_depth else self._width)
+        self._outers = [
+            [operand.at_outer(batch, k.least(first + outer + skip, last)) for skip, _ in self._steps]
+            for outer, _ in self.places
+        ]
+
+    def fetch(self, first: Any, end: Any) -> list[list[Any]]:
+        """Each run's bits, undecoded so that nothing waits for them. Zero from depth `end`, unless that is None."""
+        operand, runs = self._operand, []
+        for (_, depth), outers in zip(self.places, self._outers):
+            words = []
+            for (_, skip), outer in zip(self._steps, outers):
+                at = first + depth + skip
+                offset, mask = operand.locate(outer, operand.at_depth(at))
+                words += operand.buffer.load_words(offset, self._width, mask if end is None else (at < end) & mask)
+            runs.append(words)
+        return runs

@@ -1,0 +1,98 @@
+"""Plans a product: its tiles, and a second pass if its depth is split."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_keel import lang as k
+from torch_keel.kernels.gemm import tiles
+from torch_keel.kernels.gemm.operands import Matrix, Result
+from torch_keel.kernels.gemm.registers import gemm
+from torch_keel.kernels.gemm.schedule import Extent, Tile
+from torch_keel.kernels.gemm.tensor_cores import gemm_on_tensor_cores
+from torch_keel.kernels.layout import ceil_div, divisors, unravel
+from torch_keel.kernels.reduce import reduce
+from torch_keel.kernels.reducers import Sum
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View
+
+_MOST_SUMMED = 32  # partial sums that one invocation adds up
+
+
+def sum_splits(partials: Any, result: Result, count: Any, splits: Any, sizes: Any, *, width: int) -> None:
+    first = k.global_id() * width
+    with k.when(first < count):
+        batch, row, column = unravel(first, sizes)
+        rows, columns = (k.size_of(size) for size in sizes)
+        sums = k.var([0] * width, partials.type)
+        with k.loop(splits) as split:
+            found = partials.load(((batch * splits + split) * rows + row) * columns + column, width)
+            sums.value = [a + b for a, b in zip(sums.value, found)]
+        result.put(batch, row, column, sums.value, rows, columns)
+
+
+def product(
+    plan: Plan,
+    outputs: Sequence[View],
+    axes: tuple[int, int],
+    left: Any,
+    right: Any,
+    depth: int,
+    finish: Callable[..., Any] | None = None,
+    extras: Sequence[Any] = (),
+) -> None:
+    """`axes` says how many of the outputs' axes are the batch, and how many the rows; the rest are the columns.
+
+    Views among the extras are broadcast to the outputs.
+    """
+    shape = outputs[0].shape
+    if 0 in shape:
+        return
+    views = [*outputs, *(x.expand(shape) for x in extras if isinstance(x, View))]
+    batch_axes, row_axes = axes
+    if not Matrix.of(outputs[0], *axes).along_depth:  # stores run along columns, so compute the transpose
+        order = [*range(batch_axes), *range(sum(axes), len(shape)), *range(batch_axes, sum(axes))]
+        views, left, right, row_axes = [view.permute(order) for view in views], right, left, len(shape) - sum(axes)
+    shape = views[0].shape
+    batch, rows = math.prod(shape[:batch_axes]), math.prod(shape[batch_axes : batch_axes + row_axes])
+    sizes = (batch, rows, math.prod(shape) // (batch * rows), depth)
+    matrices = iter([Matrix.of(view, batch_axes, row_axes, along_depth=True) for view in views])
+    written = [next(matrices) for _ in outputs]
+    result = Result(written, [next(matrices) if isinstance(x, View) else x for x in extras], finish)
+
+    def build(plan: Plan, choice: tuple[Tile, int]) -> None:
+        _launch(plan, left, right, result, sizes, *choice)
+
+    build(plan, tiles.ranked(plan.target, left, right, sizes)[0])
+    for output in outputs:
+        plan.overwrote(output)
+
+
+def _launch(plan: Plan, left: Any, right: Any, result: Result, sizes: Any, tile: Tile, chunk: int) -> None:
+    batch, rows, columns, depth = sizes
+    splits, size = max(1, ceil_div(depth, chunk)), tile.size(plan.target)
+    count = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+    type_ = left.buffer.element.type
+    partials = plan.empty((batch, splits, rows, columns), k.holder(type_)) if splits > 1 else None
+    plan.launch(
+        gemm_on_tensor_cores if tile.matrix else gemm,
+        batch * splits * count,
+        size,
+        left,
+        right,
+        Result([Matrix.of(partials, 2, 1, along_depth=True)], (), None) if partials else result,
+        Extent(rows, columns, depth, chunk, k.Divisor(splits), k.Divisor(count)),
+        cost=tile.rows * tile.columns * (chunk + 16) / size,
+        tile=tile,
+        ragged=plan.target.emulated or not depth or depth % tile.depth != 0,
+    )
+    if not partials:
+        return
+    if splits > _MOST_SUMMED:
+        many, partials, splits = partials, plan.empty((batch, 1, rows, columns), partials.element), 1
+        reduce(plan, Sum(type_), [partials], [many], [1])
+    width, size, count = math.gcd(columns, 4), plan.target.group_size(), batch * rows * columns
+    arguments = (partials, result, count, splits, divisors((batch, rows, columns)))
+    plan.launch(sum_splits, ceil_div(count, size * width), size, *arguments, cost=splits * width, width=width)

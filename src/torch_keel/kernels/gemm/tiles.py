@@ -1,0 +1,78 @@
+"""Which tiles suit a product, and how far to split its depth: a small model of the device ranks them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch_keel import lang as k
+from torch_keel.kernels.gemm import registers, tensor_cores
+from torch_keel.kernels.gemm.schedule import Tile
+from torch_keel.kernels.layout import ceil_div
+
+# With each tile, its speed when the device is full, against the first one's.
+_IN_REGISTERS = {
+    Tile(128, 128, 16, 8, 8, 2): 1.0,
+    Tile(128, 128, 8, 8, 8, 2): 0.95,
+    Tile(64, 128, 16, 8, 8): 0.9,
+    Tile(128, 64, 16, 8, 8): 0.9,
+    Tile(64, 64, 16, 4, 8): 0.72,
+    Tile(32, 128, 16, 4, 8): 0.65,
+    Tile(128, 32, 16, 8, 4): 0.65,
+    Tile(32, 32, 16, 4, 4): 0.4,
+}
+_LARGE_NUMBERS = {Tile(64, 64, 8, 4, 4): 1.0, Tile(32, 32, 8, 4, 4): 0.7}
+_EMULATED = {Tile(64, 64, 16, 8, 8): 1.0, Tile(16, 16, 16, 4, 4): 0.4}
+_ON_TENSOR_CORES = {
+    Tile(128, 128, 32, 64, 64, 2): 1.0,
+    Tile(128, 128, 32, 64, 32): 0.85,
+    Tile(64, 128, 32, 32, 64, 2): 0.75,
+    Tile(128, 64, 32, 64, 32, 2): 0.75,
+    Tile(64, 64, 32, 32, 32, 2): 0.55,
+    Tile(32, 128, 32, 32, 32, 2): 0.45,
+    Tile(128, 32, 32, 32, 32, 2): 0.45,
+    Tile(32, 32, 32, 16, 16, 2): 0.25,
+}
+_TENSOR_CORE_GAIN = 6
+_STARTING_DEPTH = 48  # a tile's first fetch and its epilogue cost about as much as this much depth
+_PARTIAL_SUM = 0.5  # writing and reading one, in multiplications on one core
+_SECOND_LAUNCH = 6e5
+
+
+def uses_tensor_cores(target: k.Target, element: k.Element) -> bool:
+    feature = {k.float16: "matrices", k.bfloat16: "bfloat16_matrices"}.get(element)
+    return feature in target.features and not target.emulated
+
+
+def _fitting(target: k.Target, left: Any, right: Any) -> dict[Tile, float]:
+    type_ = left.buffer.element.type
+    if uses_tensor_cores(target, left.buffer.element):
+        shape = target.matrix_shapes[0]
+        tiles = {tile._replace(matrix=shape): _TENSOR_CORE_GAIN * speed for tile, speed in _ON_TENSOR_CORES.items()}
+        tiles = {t: s for t, s in tiles.items() if tensor_cores.shared_bytes(t, left, right) <= target.shared_memory}
+    else:
+        tiles = _LARGE_NUMBERS if type_.bits > 32 else _EMULATED if target.emulated else _IN_REGISTERS
+        tiles = {t: s for t, s in tiles.items() if registers.shared_bytes(t, type_) <= target.shared_memory}
+    return {tile: speed for tile, speed in tiles.items() if tile.size(target) <= target.max_invocations}
+
+
+def ranked(target: k.Target, left: Any, right: Any, sizes: tuple[int, int, int, int]) -> list[tuple[Tile, int]]:
+    """Each tile with its best depth for one split, likeliest first."""
+    batch, rows, columns, depth = sizes
+    fewest = max(1, ceil_div(depth, k.PASS_STEPS // 2 if target.emulated else 4 * k.PASS_STEPS))
+    choices = []
+    for tile, speed in _fitting(target, left, right).items():
+        tiles = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        # Splits that fill the device a whole number of times.
+        filling = {max(fewest, waves * target.parallel // tiles) for waves in (0, 1, 2, 3, 4, 6, 8, 16)}
+        timed = []
+        for wanted in filling:
+            chunk = ceil_div(ceil_div(max(depth, 1), wanted), tile.depth) * tile.depth
+            splits = ceil_div(max(depth, 1), chunk)
+            each = ceil_div(tiles * splits, target.parallel)
+            # A core hides its waits only with a few hundred invocations on it.
+            busy = 1.0 if target.emulated else min(1.0, 0.45 + each * tile.size(target) / 900)
+            time = each * tile.rows * tile.columns * (chunk + _STARTING_DEPTH) / (speed * busy)
+            time += (splits > 1) * (_SECOND_LAUNCH + splits * batch * rows * columns * _PARTIAL_SUM)
+            timed.append((time, tile, chunk))
+        choices.append(min(timed))
+    return [(tile, chunk) for _, tile, chunk in sorted(choices)]
