@@ -14,6 +14,7 @@ from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View, merged
 
 _MOST_STEPS = 512  # of one invocation: short sums round better, and a longer run gains no speed
+_MOST_UNROLLED = 27
 _LEAST_STEPS = 8  # before a row is split to fill the device
 
 
@@ -58,9 +59,11 @@ class _Function(NamedTuple):
     function: Any
     kept: Any
     args: Any
+    order: Any
 
     def row(self, row: Any, reducer: Reducer, width: int) -> Any:
-        at = unravel(row, self.kept)
+        walked = unravel(row, self.kept)
+        at = [walked[self.order.index(axis)] for axis in range(len(self.order))]
 
         def states(position: Any) -> list[State]:
             item, valid = self.function(at, position, *self.args)
@@ -246,12 +249,26 @@ def fold(
 
     The function gives an item, and whether it counts. This is the way to write a loop of any length: windows, bags,
     distances. Say `adjacent` if neighbouring positions, not neighbouring outputs, read neighbouring memory.
+    A short length given as a Const is unrolled, and its positions are then Python's integers.
     """
-    shape = outputs[0].shape
+    shape, order = outputs[0].shape, outputs[0].order
     if 0 in shape:
         return
-    extra = [_PerRow(Strided.of(x.expand(shape))) if isinstance(x, View) else x for x in finish_args]
-    sink = _Results([Strided.of(view) for view in outputs], divisors(shape), finish, extra)
-    _launch(
-        plan, reducer, _Function(function, divisors(shape), args), sink, math.prod(shape), length, 1, adjacent, cost
-    )
+    sizes, rows = divisors([shape[axis] for axis in order]), math.prod(shape)
+    extra = [_PerRow(Strided.of(x.expand(shape).permute(order))) if isinstance(x, View) else x for x in finish_args]
+    sink = _Results([Strided.of(view.permute(order)) for view in outputs], sizes, finish, extra)
+    source = _Function(function, sizes, args, k.Static(order))
+    if isinstance(length, k.Const) and 0 < length <= _MOST_UNROLLED:
+        size = plan.target.group_size()
+        plan.launch(
+            short_fold, ceil_div(rows, size), size, source, sink, rows, length, cost=length * cost, reducer=reducer
+        )
+    else:
+        _launch(plan, reducer, source, sink, rows, int(length), 1, adjacent, cost)
+
+
+def short_fold(source: Any, sink: Any, rows: Any, length: int, *, reducer: Reducer) -> None:
+    row = k.global_id()
+    with k.when(row < rows):
+        states = source.row(row, reducer, 1)
+        sink.put(row, 0, tree(reducer, [states(position)[0] for position in range(length)]))

@@ -4,7 +4,7 @@ A kernel is a plain function that `Plan.launch` traces. Its positional arguments
 its keyword arguments are part of its identity.
 """
 
-from torch_keel.lang.arguments import Const, Divisor, Late, Rows, Scalar, size_of
+from torch_keel.lang.arguments import Const, Divisor, Late, Rows, Scalar, Static, size_of
 from torch_keel.lang.arrays import Array, private, shared
 from torch_keel.lang.buffers import Buffer
 from torch_keel.lang.complex import Complex
@@ -98,7 +98,8 @@ from torch_keel.lang.values import Value, const
 
 __all__ = [
     "Array", "Buffer", "Complex", "Const", "Divisor", "ELEMENTS", "Element", "KernelError", "LEFT", "Late",
-    "PASS_STEPS", "RIGHT", "Rows", "Scalar", "Target", "Type", "UnsupportedError", "Value", "Var", "barrier",
+    "PASS_STEPS", "RIGHT", "Rows", "Scalar", "Static",
+    "Target", "Type", "UnsupportedError", "Value", "Var", "barrier",
     "bfloat16", "bitcast", "bool8", "boolean", "break_if", "buffer_barrier", "c128", "c64", "cast", "complex128",
     "complex32", "complex64", "conj", "const", "copysign", "count_bits", "current_target", "decode", "encode",
     "exact", "f32", "f64", "fault", "float16", "float32", "float64", "fma", "forever", "global_id", "greatest",

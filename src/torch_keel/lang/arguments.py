@@ -45,6 +45,10 @@ class Const(int):
     """An integer that is known while tracing."""
 
 
+class Static(tuple):  # type: ignore[type-arg]
+    """A tuple that is known while tracing, whatever it holds."""
+
+
 class Late:
     """A number that is known only at each launch: number `source` of those passed to the plan."""
 
@@ -143,7 +147,7 @@ def flatten(tree: Any, leaves: list[Any]) -> Any:
     if kind is Scalar:
         leaves.append(tree)
         return tree.type
-    if isinstance(tree, tuple | list):
+    if isinstance(tree, tuple | list) and kind is not Static:
         return (kind if hasattr(tree, "_fields") else tuple, *[flatten(each, leaves) for each in tree])
     if kind is Rows:
         rows: list[list[Any]] = [[] for _ in tree.rows]

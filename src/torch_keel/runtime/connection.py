@@ -32,7 +32,7 @@ class Connection:
         self.driver, self._faults = driver, faults
         self.stream = Stream(driver, limits, Pace(limits), faults, counts)
         self.memory = Memory(driver, self.stream, limits, counts)
-        self._launcher = Launcher(driver, self.stream, self.memory, programs, limits)
+        self.launcher = Launcher(driver, self.stream, self.memory, programs, limits)
         self.place, self.free = self.memory.place, self.memory.free
 
     def run(self, plan: Plan, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> None:
@@ -40,7 +40,7 @@ class Connection:
         try:
             for storage in made:
                 self.place(storage, storages)
-            self._launcher.run(plan, storages, offsets, late)
+            self.launcher.run(plan, storages, offsets, late)
         except BaseException:
             for storage in made:
                 self.free(storage)

@@ -23,7 +23,9 @@ from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.programs import Programs
 from torch_keel.runtime.settings import settings
 from torch_keel.runtime.storage import Lease, Storage, by_number, spare_numbers
+from torch_keel.runtime.stream import Moment
 from torch_keel.runtime.transfers import Range
+from torch_keel.runtime.tuning import Tuner
 from torch_keel.vulkan.adapter import Adapter
 from torch_keel.vulkan.driver import Driver
 from torch_keel.vulkan.errors import DriverError
@@ -32,16 +34,14 @@ from torch_keel.vulkan.errors import DriverError
 class Mark:
     """A point in a device's work."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
-        self.time: float | None = None
-        self.stream: Any = None
-        self.serial = 0
+    def __init__(self, device: Device, moment: Moment) -> None:
+        self._device, self._moment = device, moment
 
     def _reached(self, link: Connection, wait: bool) -> bool:
-        if link.stream is self.stream:
-            link.stream.wait_until(self.serial, interruptible=True) if wait else link.stream.poll()
-        return self.time is not None or link.stream is not self.stream
+        stream, serial = link.stream, self._moment.serial
+        if stream is self._moment.stream:
+            stream.wait_until(serial, interruptible=True) if wait else stream.poll()
+        return stream is not self._moment.stream or stream.ended >= serial
 
     def done(self) -> bool:
         return bool(self._device.attempt("query", self._reached, False))
@@ -51,9 +51,9 @@ class Mark:
 
     def seconds(self) -> float:
         self.wait()
-        if self.time is None:
+        if self._moment.stream.ended < self._moment.serial:
             raise DeviceLostError("an event was lost with its device")
-        return self.time
+        return self._moment.time
 
 
 class Device:
@@ -71,6 +71,7 @@ class Device:
         self._journal: Journal | None = None
         self._profile: list[Span] | None = None
         self._warned_of_spill = False
+        self._tuner = Tuner(self)
         interrupts.locks.append(self.lock)
         interrupts.install()
         self.nothing = self.allocate(0)  # stands for every empty tensor
@@ -78,7 +79,7 @@ class Device:
     # Work
 
     def plan(self, name: str) -> Plan:
-        return Plan(name, self.programs, self.limits)
+        return Plan(name, self.programs, self.limits, self._tuner)
 
     def run(self, plan: Plan, storages: list[Storage], offsets: list[int], late: Sequence[Any] = ()) -> None:
         """Takes a storage and a byte offset for each operand, and appends to both lists what the plan allocates."""
@@ -123,19 +124,20 @@ class Device:
         self.attempt("synchronize", lambda link: link.stream.synchronize(interruptible=True))
 
     def idle(self) -> bool:
-        return self.mark().done() if self._link and self._link.stream.batch.launches else self._drained()
+        def drained(link: Connection) -> bool:
+            link.stream.submit()
+            link.stream.poll()
+            return not link.stream.in_flight
 
-    def _drained(self) -> bool:
-        return bool(self.attempt("query", lambda link: link.stream.poll() or not link.stream.in_flight))
+        return bool(self.attempt("query", drained))
 
     def mark(self) -> Mark:
-        def record(link: Connection) -> None:
-            link.stream.mark(mark)
-            mark.stream, mark.serial = link.stream, link.stream.submitted
+        def record(link: Connection) -> Moment:
+            moment = link.stream.mark()
+            link.stream.submit()
+            return moment
 
-        mark = Mark(self)
-        self.attempt("record", record)
-        return mark
+        return Mark(self, self.attempt("record", record))
 
     # The one way in
 
@@ -232,6 +234,7 @@ class Device:
             return
         interrupts.locks.remove(self.lock)
         link.stream.wait_always = True
+        self._tuner.save()
         try:
             link.stream.wait_until(link.stream.submitted)
             if self.programs.unsaved:

@@ -85,8 +85,7 @@ class Launcher:
         stream, pace = self._stream, self._stream.pace
         if plan.era != stream.era:
             # All before any runs, so that a failure to compile leaves no op half done.
-            for each in plan.steps:
-                self._build(each.program)
+            self.build([each.program for each in plan.steps])
             plan.era = stream.era
         reads, writes = [storages[slot] for slot in step.reads], [storages[slot] for slot in step.writes]
         program, block, penalty = step.program, step.block, 1.0
@@ -96,7 +95,8 @@ class Launcher:
                 program, block = step.paged()
             spilled = any(each.slab.pool.place == "host" for storage in odd for each in storage.blocks)
             penalty = _HOST_PENALTY if spilled and self._driver.adapter.kind == "discrete" else 1.0
-        self._build(program)
+        if program.pipeline is None:
+            self.build([program])
         paged = program is not step.program
         known = step.samples > 1 and not paged
 
@@ -142,14 +142,13 @@ class Launcher:
             if groups == step.groups and not (timed or odd or address or block.tables or program.faults):
                 step.estimate, step.era = seconds, stream.era
 
-    def _build(self, program: Program) -> None:
-        if program.pipeline is None:
-            if self._programs.full:
-                self._stream.synchronize()
-                self._programs.drop_pipelines(self._driver)
-                self._stream.bound = None
-                self._stream.new_era()
-            self._programs.build(program, self._driver)
+    def build(self, programs: list[Program]) -> None:
+        if self._programs.full and any(program.pipeline is None for program in programs):
+            self._stream.synchronize()
+            self._programs.drop_pipelines(self._driver)
+            self._stream.bound = None
+            self._stream.new_era()
+        self._programs.build([each for each in dict.fromkeys(programs) if each.pipeline is None], self._driver)
 
     def _gather(self, plan: Plan, step: Step, storages: list[Storage], odd: list[Storage]) -> None:
         """Raises for lost storages, and brings spilled ones back where that pays."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_keel.lang.arguments import Packing, flatten, needs_wide
@@ -47,6 +47,7 @@ class Step:
         regions = [each for part in (packing, *(table for _, table in packing.tables)) for each in part.regions]
         self.reads = list({view.slot for _, view, name in regions if name in self.program.reads})
         self.writes = list({view.slot for _, view, name in regions if name in self.program.writes})
+        self.views = [view for _, view, _ in regions]
         self.estimate = 0.0  # seconds
         self.samples = 0
         self.era = -1  # the stream's era in which it was found to need no special care
@@ -68,8 +69,8 @@ class Step:
 class Plan:
     """Slots number the operands that a run is given, and then what the plan allocates."""
 
-    def __init__(self, name: str, programs: Programs, limits: Limits) -> None:
-        self.name, self.programs, self.limits = name, programs, limits
+    def __init__(self, name: str, programs: Programs, limits: Limits, tuner: Any = None) -> None:
+        self.name, self.programs, self.limits, self.tuner = name, programs, limits, tuner
         self.target = limits.target
         self.operands = 0
         self.allocations: list[int] = []  # bytes
@@ -115,6 +116,29 @@ class Plan:
         self.steps.append(step)
         self.reads.update(slot for slot in step.reads if slot not in self.overwritten)
         self.writes.update(step.writes)
+
+    def choose(
+        self, key: Any, sizes: Sequence[int], variants: Sequence[Any], build: Callable[[Plan, Any], None]
+    ) -> None:
+        """Adds the quickest of some ways to do one thing, by `build(plan, variant)`. The likeliest comes first.
+
+        The choice is remembered, by its repr, for the same key and about the same sizes.
+        """
+        build(self, self.tuner.choose(self, key, sizes, variants, build) if self.tuner else variants[0])
+
+    def trial(self) -> Plan:
+        """An empty plan whose operands are all this one's slots."""
+        trial = Plan(self.name, self.programs, self.limits, self.tuner)
+        trial.operands = self.operands + len(self.allocations)
+        return trial
+
+    def operand_bytes(self) -> list[int]:
+        """How far the steps reach into each operand."""
+        reach = [0] * (self.operands + len(self.allocations))
+        for step in self.steps:
+            for view in step.views:
+                reach[view.slot] = max(reach[view.slot], view.offset + view.span)
+        return reach[: self.operands]
 
     def overwrote(self, view: View) -> None:
         """Says that the last launch wrote every element, which mends a storage that was spoiled or lost."""

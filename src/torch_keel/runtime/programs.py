@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from torch_keel.lang.kernel import Kernel, Traced, trace_kernel
@@ -61,7 +62,16 @@ class Programs:
     def full(self) -> bool:
         return len(self._built) >= self._limits.most_programs
 
-    def build(self, program: Program, driver: Driver) -> None:
+    def build(self, programs: list[Program], driver: Driver) -> None:
+        if len(programs) < 2 or self._limits.target.emulated:  # a software driver compiles at the first run
+            for program in programs:
+                self._build(program, driver)
+            return
+        with ThreadPoolExecutor(thread_name_prefix="keel-compile") as pool:
+            for job in [pool.submit(self._build, program, driver) for program in programs]:
+                job.result()
+
+    def _build(self, program: Program, driver: Driver) -> None:
         try:
             program.pipeline = driver.pipeline(program.code, program.uses_subgroups)
         except DriverLostError:

@@ -32,6 +32,14 @@ _COPY_PIECE = 2**25
 _eras = itertools.count()
 
 
+class Moment:
+    """A point in a stream. Its time is set when the submission that holds it has ended."""
+
+    def __init__(self, stream: Stream, serial: int) -> None:
+        self.stream, self.serial = stream, serial
+        self.time = 0.0
+
+
 class Stream:
     def __init__(self, driver: Driver, limits: Limits, pace: Pace, faults: Faults, counts: Counter[str]) -> None:
         self._driver, self._limits, self.pace, self._faults, self._counts = driver, limits, pace, faults, counts
@@ -130,11 +138,11 @@ class Stream:
             self.batch.commands.fill(block.slab.buffer, block.offset + start, size, word)
             self.recorded(size * COPY_RATE)
 
-    def mark(self, mark: Any) -> None:
-        """Sets `mark.time` once everything before it has ended."""
-        self.batch.marks.append((self.batch.stamp() if self.has_clock else 0, mark))
-        self.batch.launches += 1
-        self.submit()
+    def mark(self) -> Moment:
+        moment = Moment(self, self.submitted + 1)
+        self.batch.marks.append((self.batch.stamp() if self.has_clock else 0, moment))
+        self.recorded(0)
+        return moment
 
     # Submitting and waiting
 

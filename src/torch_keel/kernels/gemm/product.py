@@ -65,7 +65,8 @@ def product(
     def build(plan: Plan, choice: tuple[Tile, int]) -> None:
         _launch(plan, left, right, result, sizes, *choice)
 
-    build(plan, tiles.ranked(plan.target, left, right, sizes)[0])
+    kinds = [(type(x).__name__, x.along_depth, int(x.width)) for x in (left, right)]
+    plan.choose((left.buffer.element, kinds), sizes, tiles.ranked(plan.target, left, right, sizes), build)
     for output in outputs:
         plan.overwrote(output)
 

@@ -36,6 +36,8 @@ _TENSOR_CORE_GAIN = 6
 _STARTING_DEPTH = 48  # a tile's first fetch and its epilogue cost about as much as this much depth
 _PARTIAL_SUM = 0.5  # writing and reading one, in multiplications on one core
 _SECOND_LAUNCH = 6e5
+_WORTH_TUNING = 1e7  # about 60 microseconds
+_MOST_TRIED = 4
 
 
 def uses_tensor_cores(target: k.Target, element: k.Element) -> bool:
@@ -56,7 +58,7 @@ def _fitting(target: k.Target, left: Any, right: Any) -> dict[Tile, float]:
 
 
 def ranked(target: k.Target, left: Any, right: Any, sizes: tuple[int, int, int, int]) -> list[tuple[Tile, int]]:
-    """Each tile with its best depth for one split, likeliest first."""
+    """Each tile with its best depth for one split, likeliest first; the unlikely are left out."""
     batch, rows, columns, depth = sizes
     fewest = max(1, ceil_div(depth, k.PASS_STEPS // 2 if target.emulated else 4 * k.PASS_STEPS))
     choices = []
@@ -75,4 +77,10 @@ def ranked(target: k.Target, left: Any, right: Any, sizes: tuple[int, int, int, 
             time += (splits > 1) * (_SECOND_LAUNCH + splits * batch * rows * columns * _PARTIAL_SUM)
             timed.append((time, tile, chunk))
         choices.append(min(timed))
-    return [(tile, chunk) for _, tile, chunk in sorted(choices)]
+    choices.sort()
+    best = choices[0][0]
+    return [
+        (tile, chunk)
+        for time, tile, chunk in choices[: _MOST_TRIED if best > _WORTH_TUNING else 1]
+        if time < 1.5 * best
+    ]

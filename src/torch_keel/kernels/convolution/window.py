@@ -1,0 +1,51 @@
+"""Which input a tap of a sliding window sees."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch_keel import lang as k
+from torch_keel.kernels.layout import unravel
+
+
+def within(position: Any, size: Any) -> Any:
+    """0 <= position < size, in one comparison."""
+    type_ = k.unsigned(k.index_type())
+    return k.cast(position, type_) < k.cast(size, type_)
+
+
+@dataclass(frozen=True)
+class Window:
+    """On each axis, tap t of output p sees input p * stride + t * dilation - padding. It is part of a kernel's identity."""
+
+    taps: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.taps)
+
+    def corner(self, output: Sequence[Any]) -> list[Any]:
+        return [p * stride - padding for p, stride, padding in zip(output, self.stride, self.padding)]
+
+    def tap(self, number: Any) -> list[Any]:
+        return unravel(number, self.taps[1:])
+
+    def reach(self, tap: Sequence[Any]) -> list[Any]:
+        return [t * dilation for t, dilation in zip(tap, self.dilation)]
+
+    def seen(self, output: Sequence[Any], tap: Sequence[Any], sizes: Sequence[Any]) -> tuple[list[Any], Any]:
+        """The input's coordinates, and whether they lie inside it."""
+        at, inside = [a + b for a, b in zip(self.corner(output), self.reach(tap))], True
+        for position, size in zip(at, sizes):
+            inside = within(position, size) & inside
+        return at, inside
+
+    def stays_inside(self, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
+        ends = zip(self.corner([size - 1 for size in outputs]), self.reach([t - 1 for t in self.taps]), inputs)
+        return max(self.padding) <= 0 <= min(self.dilation) and all(a + b < size for a, b, size in ends)
