@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.lang import maths
 
 State = tuple[Any, ...]
 
@@ -198,6 +199,31 @@ class Moments(Reducer):
         share = b[0] / k.greatest(count, 1.0)
         merged = count, a[1] + gap * share, a[2] + b[2] + inner(gap, gap * (a[0] * share))
         return tuple(k.where(b[0] == 0, a, k.where(a[0] == 0, b, merged)))
+
+
+@dataclass(frozen=True)
+class LogSumExp(Reducer):
+    """The state is the item with the largest real part, and the sum of exp(item - that one)."""
+
+    @property
+    def state(self) -> tuple[k.Type, ...]:
+        return (self.type,) * 2
+
+    def identity(self) -> State:
+        return k.const(-math.inf, self.type), k.const(0, self.type)
+
+    def start(self, item: Any, position: Any) -> State:
+        return k.cast(item, self.type), k.const(1, self.type)
+
+    def combine(self, a: State, b: State) -> State:
+        x, y = k.cast(a[0], self.type.real), k.cast(b[0], self.type.real)
+        high, low = k.where(x < y, (b, a), (a, b))
+        gap = k.where(high[0] == low[0], 0.0, low[0] - high[0])  # two infinities have no difference
+        return high[0], k.where(k.where(x < y, x, y) == -math.inf, high[1], high[1] + low[1] * maths.exp(gap))
+
+    @staticmethod
+    def result(largest: Any, total: Any) -> Any:
+        return largest + maths.log(total)
 
 
 @dataclass(frozen=True)

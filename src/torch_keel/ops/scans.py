@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_keel.kernels.reducers import LatestExtreme, Product, ScaledProduct, Sum
+from torch_keel.kernels.reducers import LatestExtreme, LogSumExp, Product, ScaledProduct, Sum
 from torch_keel.kernels.scan import scan
 from torch_keel.ops import inference
 from torch_keel.ops.dtypes import element_of
@@ -39,6 +39,13 @@ def cumprod(plan: Plan, x: View, dim: int, *, dtype: Any = None) -> View:
         scan(plan, ScaledProduct(type_), [out], x, dim, prepare, ScaledProduct.result, cost=24)
     else:
         scan(plan, Product(type_), [out], x, dim, prepare)
+    return out
+
+
+@planned("logcumsumexp", "_logcumsumexp")
+def logcumsumexp(plan: Plan, x: View, dim: int) -> View:
+    out = _result(plan, aten.logcumsumexp.default, x, dim)
+    scan(plan, LogSumExp(out.element.type), [out], x, dim, finish=LogSumExp.result, cost=96)
     return out
 
 
