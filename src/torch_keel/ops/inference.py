@@ -53,3 +53,9 @@ def on_stand_ins(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def empty_like(plan: Plan, meta: torch.Tensor) -> View:
     return plan.empty(meta.shape, element_of(meta.dtype), meta.stride())
+
+
+def on_blanks(op: Callable[..., Any], *args: Any) -> Any:
+    """The op's results on CPU tensors of the views' own shapes, which should be empty: the CPU's shapes and errors."""
+    with _plainly():
+        return op(*_replaced(args, lambda view: torch.empty(view.shape, dtype=DTYPES[view.element], device="cpu")))

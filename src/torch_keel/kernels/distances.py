@@ -1,0 +1,87 @@
+"""p-norms of the differences between rows, and their gradients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.layout import Strided
+from torch_keel.kernels.reduce import fold
+from torch_keel.kernels.reducers import Extreme, Sum
+from torch_keel.kernels.triangles import Triangle
+from torch_keel.lang import maths
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View
+
+
+class _Norm(NamedTuple):
+    kind: str  # "0", "1", "2", "inf", or "p" for any other
+    p: Any
+
+    @classmethod
+    def of(cls, p: float, view: View) -> _Norm:
+        return cls({0: "0", 1: "1", 2: "2", math.inf: "inf"}.get(p, "p"), k.Scalar(p, view.element.type))
+
+    def term(self, gap: Any) -> Any:
+        if self.kind == "0":
+            return k.where(k.isnan(gap), gap, k.cast(gap != 0, gap.type))
+        return maths.pow(abs(gap), self.p) if self.kind == "p" else gap * gap if self.kind == "2" else abs(gap)
+
+    def slope(self, gap: Any, distance: Any) -> Any:
+        sign = k.cast(gap > 0, gap.type) - k.cast(gap < 0, gap.type)
+        if self.kind in ("0", "1", "inf"):
+            return sign if self.kind == "1" else k.where((abs(gap) == distance) & (self.kind == "inf"), sign, 0.0)
+        slope = gap / distance if self.kind == "2" else sign * maths.pow(abs(gap) / distance, self.p - 1)
+        return k.where((distance == 0) | (gap == 0), 0.0, slope)
+
+
+def _root(total: Any, norm: _Norm) -> Any:
+    return maths.pow(total, 1 / norm.p) if norm.kind == "p" else maths.sqrt(total) if norm.kind == "2" else total
+
+
+def _measure(plan: Plan, out: View, features: int, p: float, term: Any, *args: Any) -> None:
+    norm, type_ = _Norm.of(p, out), out.element.type
+    reducer = Extreme(type_, True) if p == math.inf and features else Sum(type_)
+    options: dict[str, Any] = {"adjacent": features >= 32, "cost": 60 if norm.kind == "p" else 12}
+    fold(plan, reducer, [out], features, term, norm, *args, finish=_root, finish_args=[norm], **options)
+
+
+def _across(at: list[Any], feature: Any, norm: _Norm, a: Strided, b: Strided) -> tuple[Any, Any]:
+    return norm.term(a.get([at[0], at[1], feature]) - b.get([at[0], at[2], feature])), True
+
+
+def across(plan: Plan, out: View, a: View, b: View, p: float) -> None:
+    """[batch, i, j] from [batch, i, feature] and [batch, j, feature]."""
+    _measure(plan, out, a.shape[2], p, _across, Strided.of(a), Strided.of(b))
+
+
+def _across_slope(at: list[Any], j: Any, norm: _Norm, grad: Strided, a: Strided, b: Strided, distances: Strided) -> Any:
+    pair = [at[0], at[1], j]
+    return grad.get(pair) * norm.slope(a.get(at) - b.get([at[0], j, at[2]]), distances.get(pair)), True
+
+
+def across_gradient(plan: Plan, out: View, grad: View, a: View, b: View, distances: View, p: float) -> None:
+    views = map(Strided.of, (grad, a, b, distances))
+    fold(plan, Sum(out.element.type), [out], b.shape[1], _across_slope, _Norm.of(p, out), *views, cost=60)
+
+
+def _within(at: list[Any], feature: Any, norm: _Norm, x: Strided, pairs: Triangle) -> tuple[Any, Any]:
+    i, j = pairs.place(at[0])
+    return norm.term(x.get([i, feature]) - x.get([j, feature])), True
+
+
+def within(plan: Plan, out: View, x: View, p: float) -> None:
+    """For each pair of rows i < j."""
+    _measure(plan, out, x.shape[1], p, _within, Strided.of(x), Triangle.of(x.shape[0], x.shape[0], 1, upper=True))
+
+
+def _within_slope(at: list[Any], j: Any, norm: _Norm, grad: Strided, x: Strided, distances: Strided, rows: Any) -> Any:
+    low, high = k.cast(k.least(at[0], j), k.i64), k.greatest(at[0], j)
+    pair, other = [low * rows - (low * (low + 3) >> 1) + high - 1], j != at[0]
+    return grad.get(pair, other) * norm.slope(x.get(at) - x.get([j, at[1]]), distances.get(pair, other)), other
+
+
+def within_gradient(plan: Plan, out: View, grad: View, x: View, distances: View, p: float) -> None:
+    views = map(Strided.of, (grad, x, distances))
+    fold(plan, Sum(out.element.type), [out], x.shape[0], _within_slope, _Norm.of(p, out), *views, x.shape[0], cost=60)

@@ -1,0 +1,39 @@
+"""What ops on batches of images share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torch_keel.ops import inference
+from torch_keel.runtime.view import Shape, View
+
+
+def batched(view: View, spatial: int) -> View:
+    """With a batch axis, which many ops let their caller leave out."""
+    return view.unsqueeze(0) if view.ndim == spatial + 1 else view
+
+
+def result_shape(op: Callable[..., Any], x: View, spatial: int | None, *args: Any) -> Shape:
+    """Runs the op on the CPU with a batch of none, for its checks. With `spatial`, the batch axis is optional."""
+    whole = x if spatial is None else batched(x, spatial)
+    none = whole.narrow(0, 0, 0) if whole.ndim > 1 and 0 not in whole.shape[1:] else whole
+    result = inference.on_blanks(op, none, *args)
+    shape = (result[0] if isinstance(result, tuple) else result).shape[1:]
+    return (x.shape[0], *shape) if whole is x else tuple(shape)
+
+
+def expect_shape(name: str, what: str, view: View | torch.Tensor, shape: Sequence[int]) -> None:
+    if tuple(view.shape) != tuple(shape):
+        raise RuntimeError(f"{name}: expected {what} of shape {list(shape)}, but got {list(view.shape)}")
+
+
+def expect_floats(name: str, *views: View | None) -> None:
+    """All of one floating-point dtype."""
+    elements = [view.element for view in views if view is not None]
+    if not elements[0].type.is_float:
+        raise NotImplementedError(f"{name}: not implemented for {elements[0]}. Convert to a floating-point dtype.")
+    if len(set(elements)) > 1:
+        raise RuntimeError(f"{name}: expected tensors of one dtype, but got {', '.join(map(str, elements))}")

@@ -1,0 +1,156 @@
+"""Losses that are an expression of each element, summed in the same kernel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_keel import lang as k
+from torch_keel.kernels.elementwise import contiguous, elementwise
+from torch_keel.kernels.reduce import reduce
+from torch_keel.kernels.reducers import Sum
+from torch_keel.lang import maths
+from torch_keel.ops.dtypes import DTYPES, element_of
+from torch_keel.ops.images import expect_floats
+from torch_keel.ops.layouts import broadcast, elementwise_strides
+from torch_keel.ops.planning import planned
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View
+
+NONE, MEAN = 0, 1  # of PyTorch's reductions; the third is the sum
+
+
+def _operands(plan: Plan, inputs: tuple[Any, ...], element: k.Element | None) -> tuple[list[Any], View]:
+    """The inputs in one dtype and one shape, and the first of them."""
+    views = [x for x in inputs if isinstance(x, View)]
+    element = element or element_of(functools.reduce(torch.promote_types, [DTYPES[x.element] for x in views]))
+    shape = broadcast(*(x.shape for x in views))
+
+    def operand(x: Any) -> Any:
+        if isinstance(x, View):
+            return (x if x.element.type is element.type else contiguous(plan, x, element)).expand(shape)
+        return x if x is None else k.Scalar(x, element.type)
+
+    operands = [operand(x) for x in inputs]
+    like = View(-1, element, shape, elementwise_strides(shape, views))
+    expect_floats(plan.name, like)
+    return operands, like
+
+
+def _scaled(total: Any, factor: Any) -> Any:
+    return total * factor
+
+
+def _loss(plan: Plan, loss: Callable[..., Any], reduction: int, *inputs: Any, element: k.Element | None = None) -> View:
+    operands, like = _operands(plan, inputs, element)
+    if reduction == NONE:
+        out = plan.empty(like.shape, like.element, like.strides)
+        elementwise(plan, loss, [out], operands, cost=40)
+        return out
+    out, type_ = plan.empty((), like.element), like.element.type
+    factor = k.Scalar(_share(reduction, like.numel), type_)
+    reduce(plan, Sum(type_), [out], operands, range(like.ndim), loss, _scaled, [factor], cost=40)
+    return out
+
+
+def _share(reduction: int, count: int) -> float:
+    return 1.0 if reduction != MEAN else 1 / count if count else float("nan")
+
+
+def _chained(grad: Any, share: Any, slope: Callable[..., Any], *inputs: Any) -> Any:
+    return slope(*inputs) * grad * share
+
+
+def _gradient(plan: Plan, slope: Callable[..., Any], reduction: int, grad: View, x: View, *others: Any) -> View:
+    (*operands, grad), like = _operands(plan, (x, *others, grad), x.element)
+    out = plan.empty(like.shape, like.element, like.strides)
+    share = k.Scalar(_share(reduction, like.numel), like.element.type)
+    elementwise(plan, _chained, [out], [grad, share, slope, *operands], cost=40)
+    return out
+
+
+def _smooth_l1(x: Any, y: Any, beta: Any) -> Any:
+    gap = abs(x - y)
+    return k.where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta)
+
+
+def _smooth_l1_slope(x: Any, y: Any, beta: Any) -> Any:
+    gap = x - y
+    return maths.cases(gap <= -beta, -1.0, gap >= beta, 1.0, gap / beta)
+
+
+@planned("smooth_l1_loss")
+def smooth_l1(plan: Plan, x: View, y: View, reduction: int = MEAN, beta: float = 1.0) -> View:
+    if beta < 0:
+        raise RuntimeError(f"smooth_l1_loss does not support negative values for beta, such as {beta}.")
+    return _loss(plan, _smooth_l1, reduction, x, y, beta)
+
+
+@planned("smooth_l1_loss_backward")
+def smooth_l1_backward(plan: Plan, grad: View, x: View, y: View, reduction: int, beta: float) -> View:
+    return _gradient(plan, _smooth_l1_slope, reduction, grad, x, y, beta)
+
+
+def _huber(x: Any, y: Any, delta: Any) -> Any:
+    gap = abs(x - y)
+    return k.where(gap < delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta))
+
+
+def _huber_slope(x: Any, y: Any, delta: Any) -> Any:
+    return maths.clamp(x - y, -delta, delta)
+
+
+@planned("huber_loss")
+def huber(plan: Plan, x: View, y: View, reduction: int = MEAN, delta: float = 1.0) -> View:
+    if delta <= 0:
+        raise RuntimeError(f"huber_loss does not support non-positive values for delta, such as {delta}.")
+    return _loss(plan, _huber, reduction, x, y, delta)
+
+
+@planned("huber_loss_backward")
+def huber_backward(plan: Plan, grad: View, x: View, y: View, reduction: int, delta: float) -> View:
+    return _gradient(plan, _huber_slope, reduction, grad, x, y, delta)
+
+
+def _weighted(value: Any, weight: Any) -> Any:
+    return value if weight is None else value * weight
+
+
+def _cross_entropy(x: Any, y: Any, weight: Any) -> Any:
+    for what, value in (("input", x), ("target", y)):
+        with k.when((value < 0) | (value > 1) | k.isnan(value)):
+            k.fault(RuntimeError, f"all elements of {what} should be between 0 and 1")
+    return _weighted((y - 1) * k.maximum(maths.log1p(-x), -100.0) - y * k.maximum(maths.log(x), -100.0), weight)
+
+
+def _cross_entropy_slope(x: Any, y: Any, weight: Any) -> Any:
+    return _weighted((x - y) / k.maximum((1 - x) * x, 9.999999960041972e-13), weight)  # the CPU's floor, a float32
+
+
+@planned("binary_cross_entropy")
+def cross_entropy(plan: Plan, x: View, y: View, weight: View | None = None, reduction: int = MEAN) -> View:
+    expect_floats(plan.name, x, y)
+    return _loss(plan, _cross_entropy, reduction, x, y, weight, element=x.element)
+
+
+@planned("binary_cross_entropy_backward")
+def cross_entropy_backward(
+    plan: Plan, grad: View, x: View, y: View, weight: View | None = None, reduction: int = MEAN
+) -> View:
+    return _gradient(plan, _cross_entropy_slope, reduction, grad, x, y, weight)
+
+
+def _with_logits(x: Any, y: Any, weight: Any, positive: Any) -> Any:
+    log_sigmoid = k.minimum(x, 0.0) - maths.log1p(maths.exp(-abs(x)))
+    return _weighted((1 - y) * x - _weighted(log_sigmoid, None if positive is None else (positive - 1) * y + 1), weight)
+
+
+@planned("binary_cross_entropy_with_logits")
+def with_logits(plan: Plan, x: View, y: View, weight: Any = None, positive: Any = None, reduction: int = MEAN) -> View:
+    if not y.element.type.is_float:
+        raise RuntimeError(f"{plan.name}: the target is {y.element}. Convert it to a floating-point dtype.")
+    # The result has the target's dtype, as on the CPU, but the logits keep their precision.
+    return _loss(plan, _with_logits, reduction, x, y, weight, positive, element=y.element)
