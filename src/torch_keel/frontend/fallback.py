@@ -6,13 +6,13 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._ops import OpOverload
 
 from torch_keel.frontend import NAME, names
-from torch_keel.frontend.mirror import Mirror, tensors_in
+from torch_keel.frontend.mirror import ONLY_DENSE, Mirror, tensors_in
 from torch_keel.ops import generators, registry, routes
 from torch_keel.runtime.settings import settings
 
@@ -41,6 +41,10 @@ def catch_all(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if kernel is not None:
         return kernel(*args, **kwargs)
     return run_on_cpu(op, args, kwargs, "Keel has no kernel for it")
+
+
+def refuse_layout(op: OpOverload, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"{op.name()}: {ONLY_DENSE}")
 
 
 def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:

@@ -7,6 +7,10 @@ import torch
 
 from torch_keel.frontend import NAME
 
+ONLY_DENSE = (
+    "Keel holds no sparse or quantized tensors, and nested ones only with layout=torch.jagged. "
+    "Keep this one on the CPU, or make it dense."
+)
 _WIDEST_ITEM = 16  # bytes in a complex128: a copy that starts at a multiple of this suits a view of any dtype
 
 
@@ -76,9 +80,7 @@ class Mirror:
         if not isinstance(result, torch.Tensor):
             return result
         if result.layout != torch.strided or result.is_quantized or result.is_nested:
-            raise NotImplementedError(
-                f"{op_name}: Keel holds no sparse, quantized or nested tensors. Call this op on a CPU tensor."
-            )
+            raise NotImplementedError(f"{op_name}: {ONLY_DENSE}")
         for tensor in self._written:
             if self._hosts[id(tensor)] is result:
                 return tensor

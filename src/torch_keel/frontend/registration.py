@@ -27,6 +27,8 @@ def register() -> None:
     dispatcher.implement(registry.KERNELS, "PrivateUse1")
     dispatcher.implement(registry.AUTOGRAD_KERNELS, "AutogradPrivateUse1")
     dispatcher.catch_all(fallback.catch_all, "PrivateUse1")
+    for layout in ("Sparse", "SparseCsr", "Quantized", "NestedTensor"):
+        dispatcher.catch_all(fallback.refuse_layout, f"{layout}PrivateUse1")
     registry.set_fallback(fallback.run_on_cpu)
     autocast.install()
     collectives.install()

@@ -16,6 +16,7 @@ AT_IMPORT = (
     "hub_kernels",
     "lazy_bits",
     "lazy_clone",
+    "nested_encoder",
     "pinned_memory",
     "process_group",
     "record_stream",
