@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,3 +50,15 @@ def vector(name: str, index: View) -> View:
 def must_repeat() -> bool:
     """Whether results must be the same, bit for bit, in every run."""
     return settings.recover or torch.are_deterministic_algorithms_enabled()
+
+
+def refuse_sharing(name: str, target: Tensor, others: Sequence[Any]) -> None:
+    """For an op that writes by index, no input may be the target itself."""
+    start = target.data_ptr()
+    for other in others:
+        if isinstance(other, Tensor) and other.data_ptr() == start and other.numel() and target.numel():
+            if other.is_contiguous() and target.is_contiguous():
+                raise RuntimeError(
+                    f"{name}: unsupported operation: some elements of the input tensor and the written-to tensor "
+                    "refer to a single memory location. Please clone() the tensor before performing the operation."
+                )

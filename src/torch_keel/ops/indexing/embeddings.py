@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from torch_keel import lang as k
 from torch_keel.kernels.elementwise import as_bits, elementwise, fill, reshaped
 from torch_keel.kernels.lookup import Lookup, Rule, gather
-from torch_keel.kernels.scatter import accumulate
+from torch_keel.kernels.scatter import accumulate, store
 from torch_keel.ops.indexing.checks import must_repeat, rehearse
 from torch_keel.ops.planning import planned
+from torch_keel.ops.registry import direct
+from torch_keel.ops.statistics import vector_norm
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 
@@ -43,3 +45,26 @@ def embedding_backward(plan: Plan, grad: View, indices: View, rows: int, padding
         accumulate(plan, Lookup.slices(uses, {0: indices}, Rule(), padding), 1, "sum", must_repeat())
         elementwise(plan, _per_use, [out], [out, uses.unsqueeze(1)])
     return out
+
+
+def _shrunk(x: Any, norm: Any, most: Any) -> Any:
+    return k.where(norm > most, x * (most / (norm + 1e-7)), x)
+
+
+@planned("embedding_renorm_")
+def embedding_renorm_(plan: Plan, weight: View, indices: View, most: float, order: float) -> View:
+    rehearse(aten.embedding_renorm_.default, weight, indices, most, order)
+    lookup, real = Lookup.slices(weight, {0: indices}, Rule(wraps=True)), weight.element.type.real
+    rows = gather(plan, lookup)
+    norms = vector_norm(plan, plan.empty((*indices.shape, 1), k.holder(real)), rows, order, [indices.ndim])
+    elementwise(plan, _shrunk, [rows], [rows, norms, k.Scalar(most, real)])
+    store(plan, lookup, rows, False)
+    return weight
+
+
+@direct("embedding_sparse_backward", "_gather_sparse_backward")
+def refuse_sparse_gradient(*args: Any) -> NoReturn:
+    raise NotImplementedError(
+        "A sparse gradient was asked for, but Keel has no sparse tensors. Leave `sparse` (or `sparse_grad`) False: "
+        "the dense gradient has the same values, for optimizers such as Adam in place of SparseAdam."
+    )

@@ -1,0 +1,170 @@
+"""Ops that count their way through a mask or through repeats. The host waits only where it needs a result's size."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_keel import lang as k
+from torch_keel.kernels.elementwise import copy, fill, generate, reshaped
+from torch_keel.kernels.layout import Strided, divisors, dot, unravel
+from torch_keel.kernels.reducers import Sum
+from torch_keel.kernels.runs import movable
+from torch_keel.kernels.scan import scan_with
+from torch_keel.kernels.search import bisect, bisect_cost
+from torch_keel.kernels.tally import counter_for
+from torch_keel.ops import inference, overlap
+from torch_keel.ops.dtypes import element_of
+from torch_keel.ops.layouts import broadcast
+from torch_keel.ops.planning import operation, planned
+from torch_keel.ops.registry import direct
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View, dense_strides, merged
+
+aten = torch.ops.aten
+
+
+def _is_set(_: Any, position: Any, sizes: Any, mask: Strided, *rest: Any) -> Any:
+    return k.cast(mask.get(unravel(position, sizes)), k.boolean)
+
+
+def _visit(
+    row: Any, position: Any, state: Any, sizes: Any, mask: Strided, strides: Any, visit: Any, *args: Any
+) -> None:
+    with k.when(_is_set(row, position, sizes, mask)):
+        visit(k.cast(state[0], k.index_type()) - 1, dot(unravel(position, sizes), strides), *args)
+
+
+def _for_each_set(plan: Plan, mask: View, strides: Any, visit: Any, *args: Any) -> None:
+    """Calls visit(how many came before, coordinates times strides, *args) for each element that is not zero."""
+    shape, (own, other) = merged(mask.shape, mask.strides, strides)
+    reducer = Sum(counter_for(mask.numel).type)
+    scan_with(plan, reducer, (1, mask.numel), _is_set, _visit, divisors(shape), Strided(mask, own), other, visit, *args)
+
+
+def _note(number: Any, position: Any, out: Strided, most: Any, sizes: Any) -> None:
+    with k.when(number < most):
+        for axis, coordinate in enumerate(unravel(position, sizes)):
+            out.put([number, axis], coordinate)
+
+
+def _find(plan: Plan, out: View, x: View) -> View:
+    if out.numel:
+        _for_each_set(plan, x, dense_strides(x.shape), _note, Strided.of(out), out.shape[0], divisors(x.shape))
+    return out
+
+
+@planned("nonzero_static")
+def nonzero_static(plan: Plan, x: View, *, size: int, fill_value: int = -1) -> View:
+    if size < 0:
+        raise RuntimeError(f"nonzero_static: 'size' must be an non-negative integer, not {size}")
+    return _find(plan, fill(plan, plan.empty((size, x.ndim), k.int64), fill_value), x)
+
+
+def _plan_nonzero(plan: Plan, x: View, count: int) -> View:
+    return _find(plan, plan.empty((count, x.ndim), k.int64, (1, max(count, 1))), x)
+
+
+_nonzero = operation(_plan_nonzero, "nonzero.planned")
+
+
+@direct("nonzero")
+def nonzero(x: Tensor) -> Tensor:
+    return _nonzero(x, x.count_nonzero().item())  # type: ignore[no-any-return]
+
+
+def _pick(number: Any, offset: Any, out: Any, most: Any, x: Any) -> None:
+    with k.when(number < most):  # another thread may have changed the mask since it was counted
+        out[number] = x[offset]
+
+
+def _plan_select(plan: Plan, x: View, mask: View, count: int) -> View:
+    shape = broadcast(x.shape, mask.shape)
+    out = plan.empty((count * math.prod(shape) // max(mask.numel, 1),), x.element)
+    if out.numel:
+        _for_each_set(plan, mask.expand(shape), x.expand(shape).strides, _pick, movable(out), out.numel, movable(x))
+    return out
+
+
+_select = operation(_plan_select, "masked_select.planned")
+
+
+@direct("masked_select")
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    if mask.dtype is not torch.bool:
+        raise RuntimeError(f"masked_select: expected BoolTensor for mask, but got {mask.dtype}")
+    return _select(x, mask, mask.count_nonzero().item())  # type: ignore[no-any-return]
+
+
+def _place(number: Any, offset: Any, x: Any, source: Any, step: Any, count: Any) -> None:
+    with k.when(number < count):
+        x[offset] = source[number * step]
+    with k.otherwise():
+        k.fault(RuntimeError, "Number of elements of source ({}) < number of ones in mask", count)
+
+
+@planned("masked_scatter_")
+def masked_scatter_(plan: Plan, x: View, mask: View, source: View) -> View:
+    overlap.refuse_self_overlap(x)
+    if mask.element is not k.bool8 or source.element is not x.element:
+        raise RuntimeError(
+            f"masked_scatter: expected a bool mask and a source of {x.element}, but got {mask.element} and {source.element}"
+        )
+    if broadcast(x.shape, mask.shape) != x.shape:
+        raise RuntimeError(f"masked_scatter: a mask of shape {list(mask.shape)} does not expand to {list(x.shape)}")
+    flat = movable(reshaped(plan, source, source.numel))
+    _for_each_set(plan, mask.expand(x.shape), x.strides, _place, movable(x), flat, flat.strides[0], flat.numel)
+    return x
+
+
+@planned("masked_scatter")
+def masked_scatter(plan: Plan, x: View, mask: View, source: View) -> View:
+    return masked_scatter_(plan, copy(plan, plan.empty(broadcast(x.shape, mask.shape), x.element), x), mask, source)
+
+
+def _repeats(_: Any, position: Any, repeats: Strided, ends: Any) -> Any:
+    count = repeats.get([position])
+    with k.when(count < 0):
+        k.fault(RuntimeError, "repeats can not be negative, but number {} is {}", position, count)
+    return count
+
+
+def _end(_: Any, position: Any, state: Any, repeats: Strided, ends: Any) -> None:
+    ends[position] = state[0]
+
+
+def _plan_ends(plan: Plan, repeats: View) -> View:
+    inference.on_stand_ins(aten.repeat_interleave.Tensor, repeats)
+    ends = plan.empty(repeats.shape, k.int64)
+    scan_with(plan, Sum(k.i64), (1, repeats.numel), _repeats, _end, Strided.of(repeats), ends)
+    return ends
+
+
+def _owner(at: Any, ends: Any, count: Any, total: Any) -> Any:
+    with k.when(ends[count - 1] != total):
+        k.fault(RuntimeError, "output_size is {}, but the repeats add up to {}", total, ends[count - 1])
+    return bisect(count, lambda i: ends[i] <= at[0])
+
+
+def _plan_owners(plan: Plan, ends: View, total: int, dtype: torch.dtype) -> View:
+    out = plan.empty((total,), element_of(dtype))
+    generate(plan, _owner, [out], ends, ends.numel, total, cost=bisect_cost(ends.numel))
+    return out
+
+
+_ends = operation(_plan_ends, "repeat_interleave.ends")
+_owners = operation(_plan_owners, "repeat_interleave.owners")
+
+
+@direct("repeat_interleave.Tensor")
+def repeat_interleave(repeats: Tensor, *, output_size: int | None = None) -> Tensor:
+    ends = _ends(repeats)
+    if not ends.numel():
+        return repeats.new_empty(0)
+    total = output_size if output_size and output_size > 0 else ends[-1].item()
+    if output_size not in (None, total):
+        raise RuntimeError(f"repeat_interleave: output_size is {output_size}, but the repeats add up to {total}")
+    return _owners(ends, total, repeats.dtype)  # type: ignore[no-any-return]
