@@ -46,6 +46,6 @@ def _in_whole_triangle(number: Any) -> tuple[Any, Any]:
 
     length = k.cast(k.native("sqrt", k.cast(number, k.f32) * 2 + 0.25) + 0.5, k.i64)
     # float32 gets near, a step of Newton's method to within one, and integers settle it.
-    length += k.cast(k.cast(column_in(length), k.f32) / k.cast(k.greatest(length, 1), k.f32), k.i64)
+    length += k.cast(k.native("floor", k.cast(column_in(length), k.f32) / k.cast(k.greatest(length, 1), k.f32)), k.i64)
     length += k.cast(column_in(length) >= length, k.i64) - k.cast(column_in(length) < 0, k.i64)
     return length, column_in(length)
