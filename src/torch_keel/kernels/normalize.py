@@ -25,6 +25,7 @@ class Stage(NamedTuple):
     """`prepare(*inputs, *statistics)` gives the items, and `finish(*state, *args)` a tuple.
 
     The tuple's first values, `carries` of them, join the statistics. The rest go to `outputs`, one value a row.
+    If it `recalls` some statistics, the first so many follow its `args`.
     """
 
     reducer: Reducer
@@ -33,6 +34,7 @@ class Stage(NamedTuple):
     carries: int
     args: Sequence[Any] = ()
     outputs: Sequence[Any] = ()
+    recalls: int = 0
 
 
 def rows_in_registers(
@@ -54,7 +56,7 @@ def rows_in_registers(
         reducer = stage.reducer
         states = [tree(reducer, [reducer.start(stage.prepare(*x, *statistics), 0) for x in run]) for run in held]
         mine = tree(reducer, [k.where(start < length, each, reducer.identity()) for start, each in zip(starts, states)])
-        args = [x.get(at) if isinstance(x, Strided) else x for x in stage.args]
+        args = [x.get(at) if isinstance(x, Strided) else x for x in stage.args] + statistics[: stage.recalls]
         results = stage.finish(*k.group_reduce(mine, reducer.combine, lanes), *args)
         statistics += results[: stage.carries]
         with k.when((row < rows) & (lane == 0)):
@@ -84,7 +86,8 @@ def normalize(
     known = list(inputs)
     for stage in stages:
         carried = [plan.empty(whole, k.holder(stage.reducer.type)) for _ in range(stage.carries)]
-        reduce(plan, stage.reducer, [*carried, *stage.outputs], known, axes, stage.prepare, stage.finish, stage.args, 8)
+        args = [*stage.args, *known[len(inputs) :][: stage.recalls]]
+        reduce(plan, stage.reducer, [*carried, *stage.outputs], known, axes, stage.prepare, stage.finish, args, 8)
         known += carried
     if outputs:
         elementwise(plan, final, outputs, known, cost=8)
@@ -119,6 +122,7 @@ def _in_one_launch(
     traced = [
         stage._replace(
             carries=k.Const(stage.carries),
+            recalls=k.Const(stage.recalls),
             args=[next(by_row) if isinstance(x, View) else x for x in stage.args],
             outputs=[next(by_row) for _ in stage.outputs],
         )

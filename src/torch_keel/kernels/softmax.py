@@ -68,7 +68,7 @@ def softmax(plan: Plan, out: View, x: View, axis: int, form: str) -> None:
     normalize(plan, stages, final, [out], [x], [axis])
 
 
-def _weighted(grad: Any, y: Any) -> Any:
+def weighted(grad: Any, y: Any) -> Any:
     return grad * y
 
 
@@ -81,5 +81,5 @@ def _log_gradient(grad: Any, y: Any, total: Any) -> Any:
 
 
 def softmax_gradient(plan: Plan, out: View, grad: View, y: View, axis: int, log: bool) -> None:
-    stage = Stage(Sum(y.element.type), first if log else _weighted, as_is, 1)
+    stage = Stage(Sum(y.element.type), first if log else weighted, as_is, 1)
     normalize(plan, [stage], _log_gradient if log else _gradient, [out], [grad, y], [axis])

@@ -121,7 +121,9 @@ class Positions(NamedTuple):
     end: Any  # unused, but it makes the kernel wide when positions are
 
     def load(self, index: Any, count: int, mask: Any = True) -> list[Any]:
-        return [self.first + index + i for i in range(count)]
+        first = self.first + index
+        current().multiples[id(first)] = count
+        return [first + i for i in range(count)]
 
     def get(self, index: Any, mask: Any = True, other: Any = None) -> Any:
         return self.first + index

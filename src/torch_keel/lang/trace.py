@@ -21,6 +21,7 @@ class Trace:
         self.index: Type = i64 if lowering.wide else i32
         self.block = self.function.body
         self.known: dict[tuple[Any, ...], Any] = {}  # pure nodes, to reuse
+        self.multiples: dict[int, int] = {}  # by a value's id, a power of two that is known to divide it
         self.exact = False
         self.loop_depth = 0
         self.shared_bytes = 0

@@ -138,7 +138,12 @@ def _shift(op: str, swapped: bool = False) -> Any:
         count = const(count, i32) if isinstance(count, int) else count
         if not (a.type.is_integer and count.type.is_integer):
             raise KernelError(f"cannot shift {a.type} by {count.type}")
-        return a if _known(count) == 0 else pure(op, a.type, a, count)
+        bits = _known(count)
+        if op == "shr" and a.op == "add" and bits and a.args[1].op == "const":
+            # Neighbours in an aligned run then share what is computed from their run's number, such as random bits.
+            if 0 <= a.args[1].detail < min(1 << bits, current().multiples.get(id(a.args[0]), 0)):
+                a = a.args[0]
+        return a if bits == 0 else pure(op, a.type, a, count)
 
     return method
 

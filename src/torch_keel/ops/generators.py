@@ -21,3 +21,9 @@ def seed_all(seed: int) -> None:
     for generator in list(_generators.values()):
         generator.manual_seed(seed)
     _seed = seed
+
+
+def draw_key(generator: torch.Generator | None, index: int) -> int:
+    """The key for one random op, from the given generator or the device's own."""
+    drawn = torch.empty((), dtype=torch.int64, device="cpu")
+    return int(drawn.random_(generator=generator or default_generator(index)))

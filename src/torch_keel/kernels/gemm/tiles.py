@@ -32,6 +32,7 @@ _ON_TENSOR_CORES = {
     Tile(128, 32, 32, 32, 32, 2): 0.45,
     Tile(32, 32, 32, 16, 16, 2): 0.25,
 }
+_MOST_MATRICES = 16  # of sums, in one subgroup's registers
 _TENSOR_CORE_GAIN = 6
 _STARTING_DEPTH = 48  # a tile's first fetch and its epilogue cost about as much as this much depth
 _PARTIAL_SUM = 0.5  # writing and reading one, in multiplications on one core
@@ -50,6 +51,7 @@ def _fitting(target: k.Target, left: Any, right: Any) -> dict[Tile, float]:
     if uses_tensor_cores(target, left.buffer.element):
         shape = target.matrix_shapes[0]
         tiles = {tile._replace(matrix=shape): _TENSOR_CORE_GAIN * speed for tile, speed in _ON_TENSOR_CORES.items()}
+        tiles = {t: s for t, s in tiles.items() if t.own_rows * t.own_columns <= _MOST_MATRICES * shape[0] * shape[1]}
         tiles = {t: s for t, s in tiles.items() if tensor_cores.shared_bytes(t, left, right) <= target.shared_memory}
     else:
         tiles = _LARGE_NUMBERS if type_.bits > 32 else _EMULATED if target.emulated else _IN_REGISTERS

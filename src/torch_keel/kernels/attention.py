@@ -1,0 +1,188 @@
+"""Attention, forward and backward, a tile of queries at a time, so that memory is linear in the sequence.
+
+Only each row's log-sum-exp is kept; the backward pass computes the scores again. Queries are [batch, key head, head of
+its group, position, feature]; keys and values have a group of 1.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels import philox
+from torch_keel.kernels.elementwise import copy, elementwise, fill
+from torch_keel.kernels.layout import ceil_div
+from torch_keel.kernels.matmul import matmul, multiply, scaled_sum
+from torch_keel.kernels.normalize import Stage, normalize
+from torch_keel.kernels.reduce import reduce
+from torch_keel.kernels.reducers import State, Sum
+from torch_keel.kernels.softmax import Peak, first, weighted
+from torch_keel.lang import maths
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View, positions
+
+_MOST_SCORES = 2**24  # in one tile
+_CAUSAL_ROWS = 256  # at least, in a tile that skips the keys after its last query
+
+
+class Attention(NamedTuple):
+    query: View
+    key: View
+    value: View
+    mask: View | None  # broadcast to the scores: added to them, or, if boolean, whether each counts
+    causal: bool
+    scale: float
+    dropout: float
+    seed: View | None
+
+    @property
+    def scores(self) -> tuple[int, ...]:
+        return (*self.query.shape[:-1], self.key.shape[-2])
+
+    def number(self, value: float) -> k.Scalar:
+        return k.Scalar(value, self.query.element.type)
+
+
+class _Tile(NamedTuple):
+    images: tuple[int, int]  # first and count
+    heads: tuple[int, int]
+    rows: tuple[int, int]
+    keys: int
+
+    def _of(self, view: View) -> View:
+        return view.narrow(0, *self.images).narrow(1, *self.heads)
+
+    def of_queries(self, view: View) -> View:
+        return self._of(view).narrow(3, *self.rows)
+
+    def of_keys(self, view: View) -> View:
+        return self._of(view).narrow(3, 0, self.keys)
+
+    def of_scores(self, view: View) -> View:
+        return self.of_queries(view).narrow(4, 0, self.keys)
+
+
+def _tiles(a: Attention) -> Iterator[_Tile]:
+    images, heads, group, length, keys = a.scores
+    rows = min(length, max(_CAUSAL_ROWS, ceil_div(length, 1024) * 256) if a.causal and length > 512 else length)
+    fit = max(1, _MOST_SCORES // (group * keys))
+    rows = min(rows, fit if fit < 8 else fit // 8 * 8)
+    steps = (max(1, fit // (rows * heads)), max(1, fit // rows), rows)
+    cuts = [[(i, min(step, n - i)) for i in range(0, n, step)] for n, step in zip((images, heads, length), steps)]
+    for some_images in cuts[0]:
+        for some_heads in cuts[1]:
+            for some_rows in cuts[2]:
+                yield _Tile(some_images, some_heads, some_rows, min(keys, sum(some_rows)) if a.causal else keys)
+
+
+class _Scratch:
+    """One tile's scores. Every tile uses the same memory."""
+
+    def __init__(self, plan: Plan, a: Attention, element: k.Element) -> None:
+        self._scores = positions(a.scores)
+        self._memory = plan.empty((max(tile.of_scores(self._scores).numel for tile in _tiles(a)),), element)
+
+    def of(self, tile: _Tile) -> View:
+        like = tile.of_scores(self._scores)
+        return self._memory.narrow(0, 0, like.numel).view(*like.shape)
+
+
+def _score(product: Any, scale: Any, mask: Any, row: Any, column: Any) -> Any:
+    score = product * scale
+    if mask is not None:
+        score = k.where(mask, score, -math.inf) if mask.type is k.boolean else score + k.cast(mask, score.type)
+    return score if row is None else k.where(column <= row, score, -math.inf)
+
+
+def _masking(a: Attention, tile: _Tile) -> list[Any]:
+    places = [positions(a.scores, (0, 0, 0, *steps)) if a.causal else None for steps in ((1, 0), (0, 1))]
+    return [a.number(a.scale), *(view and tile.of_scores(view) for view in (a.mask, *places))]
+
+
+def _dropping(a: Attention, tile: _Tile) -> list[Any]:
+    if not a.dropout:
+        return [None] * 4
+    boost = 1 / (1 - a.dropout) if a.dropout < 1 else 0
+    return [a.seed, tile.of_scores(positions(a.scores)), a.dropout, a.number(boost)]
+
+
+def _dropped(x: Any, seed: Any, position: Any, share: Any, boost: Any) -> Any:
+    if seed is None:
+        return x
+    return k.where(philox.uniform(philox.word(k.cast(seed, k.u64), position)) >= share, x * boost, 0.0)
+
+
+def _finite_peak(peak: Any) -> State:
+    return (k.where(peak == -math.inf, 0.0, peak),)  # so a query that may see no key gives zeros
+
+
+def _exponential(score: Any, *rest: Any) -> Any:
+    return maths.exp(score - rest[4])
+
+
+def _weight(score: Any, *rest: Any) -> Any:
+    return _dropped(_exponential(score, *rest) * (1 / rest[5]), *rest[:4])
+
+
+def _log_sum(total: Any, peak: Any) -> State:
+    total = k.where(total == 0, 1.0, total)
+    return total, peak + maths.log(total)
+
+
+def forward(plan: Plan, out: View, log_sums: View, a: Attention) -> None:
+    element, type_ = a.query.element, a.query.element.type
+    scores = _Scratch(plan, a, k.holder(type_))
+    weights = scores if element is k.holder(type_) else _Scratch(plan, a, element)
+    stages = [Stage(Peak(type_), first, _finite_peak, 1), Stage(Sum(type_), _exponential, _log_sum, 1, recalls=1)]
+    for tile in _tiles(a):
+        multiply(plan, [scores.of(tile)], tile.of_queries(a.query), tile.of_keys(a.key), _score, _masking(a, tile))
+        saving = [stages[0], stages[1]._replace(outputs=[tile.of_queries(log_sums)])]
+        normalize(plan, saving, _weight, [weights.of(tile)], [scores.of(tile), *_dropping(a, tile)], [4])
+        matmul(plan, tile.of_queries(out), weights.of(tile), tile.of_keys(a.value))
+
+
+def _weight_again(product: Any, log_sum: Any, *masking: Any) -> Any:
+    return maths.exp(_score(product, *masking) - log_sum)
+
+
+def _score_gradient(grad_weight: Any, weight: Any, mean: Any) -> Any:
+    return weight * (grad_weight - mean)
+
+
+def _through_dropout(grad_weight: Any, weight: Any, mean: Any, *dropping: Any) -> Any:
+    return _score_gradient(_dropped(grad_weight, *dropping), weight, mean), _dropped(weight, *dropping)
+
+
+def backward(plan: Plan, grads: list[View], grad_out: View, out: View, log_sums: View, a: Attention) -> None:
+    """`grads` are the query's, the key's and the value's."""
+    element, wide = a.query.element, k.holder(a.query.element.type)
+    means = plan.empty((*out.shape[:-1], 1), wide)
+    reduce(plan, Sum(wide.type), [means], [grad_out, out], [4], weighted)
+    tiles, scratch = list(_tiles(a)), [_Scratch(plan, a, element) for _ in range(2)]
+    in_parts = any(tile.rows[0] or tile.keys < a.scores[-1] for tile in tiles)
+    sums = [fill(plan, plan.empty(each.shape, wide), 0) if in_parts else each for each in grads[1:]]
+    for tile in tiles:
+        weights, grad_scores = (each.of(tile) for each in scratch)
+        query, above, mean = (tile.of_queries(view) for view in (a.query, grad_out, means))
+        key, value = tile.of_keys(a.key), tile.of_keys(a.value)
+        multiply(plan, [weights], query, key, _weight_again, [tile.of_queries(log_sums), *_masking(a, tile)])
+        if a.dropout:
+            multiply(plan, [grad_scores], above, value)
+            elementwise(
+                plan, _through_dropout, [grad_scores, weights], [grad_scores, weights, mean, *_dropping(a, tile)], 32
+            )
+        else:
+            multiply(plan, [grad_scores], above, value, _score_gradient, [weights, mean])
+        multiply(
+            plan, [tile.of_queries(grads[0])], grad_scores, key.transpose(), scaled_sum, (a.number(a.scale), None, None)
+        )
+        for total, left, right, factor in zip(sums, (grad_scores, weights), (query, above), (a.scale, 1)):
+            # A key's gradient sums over its group's heads as well as over the queries.
+            target = tile.of_keys(total).select(2, 0)
+            extras = (a.number(factor), target if in_parts else None, None)
+            multiply(plan, [target], left.movedim(4, 2), right.movedim(4, 2), scaled_sum, extras, depth_axes=2)
+    for grad, total in zip(grads[1:], sums):
+        if total is not grad:
+            copy(plan, grad, total)

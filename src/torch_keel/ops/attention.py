@@ -1,0 +1,137 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_keel import lang as k
+from torch_keel.kernels import attention as kernels
+from torch_keel.kernels.elementwise import fill
+from torch_keel.ops import registry
+from torch_keel.ops.generators import draw_key
+from torch_keel.ops.layouts import broadcast
+from torch_keel.ops.planning import operation, planned
+from torch_keel.ops.registry import direct
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View, dense_strides
+
+aten = torch.ops.aten
+_FUSED = "_scaled_dot_product_fused_attention_overrideable"
+
+
+def _suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: bool) -> bool:
+    """Anything else takes PyTorch's own formula, which also raises its errors and has a second derivative."""
+    if not (query.dim() == key.dim() == value.dim() == 4 and query.dtype == key.dtype == value.dtype):
+        return False
+    q, kept, v = query.shape, key.shape, value.shape
+    if 0 in q or 0 in kept or 0 in v or kept[:3] != v[:3] or q[0] != kept[0] or q[3] != kept[3]:
+        return False
+    if mask is not None and (
+        causal or mask.requires_grad or mask.dtype not in (torch.bool, torch.float32, query.dtype)
+    ):
+        return False
+    heads_fit = q[1] == kept[1] or (grouped and q[1] % kept[1] == 0)
+    return (
+        heads_fit
+        and query.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and torch._C._get_flash_sdp_enabled()
+    )
+
+
+@direct("scaled_dot_product_attention")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if not 0 <= dropout <= 1:
+        raise RuntimeError(
+            f"scaled_dot_product_attention: dropout probability has to be between 0 and 1, but got {dropout}"
+        )
+    if _suits(query, key, value, mask, causal, enable_gqa):
+        return getattr(aten, _FUSED).default(query, key, value, mask, dropout, causal, scale=scale)[0]
+    formula = aten.scaled_dot_product_attention.default.decompose
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return formula(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
+
+
+# PyTorch's own version picks its path in C++, before autograd, and never asks a device written in Python.
+registry.AUTOGRAD_KERNELS["scaled_dot_product_attention"] = attention
+
+
+def _grouped(view: View, key: View) -> View:
+    return view.unflatten(1, (key.shape[1], view.shape[1] // key.shape[1]))
+
+
+def _problem(
+    query: View, key: View, value: View, mask: Any, dropout: float, causal: bool, scale: Any, seed: Any
+) -> Any:
+    scores = (*query.shape[:3], key.shape[2])
+    if mask and broadcast(mask.shape, scores) != scores:
+        raise RuntimeError(f"scaled_dot_product_attention: a mask of {list(mask.shape)} does not fit {list(scores)}")
+    scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
+    views = [view and _grouped(view, key) for view in (query, key, value, mask and mask.expand(scores))]
+    return kernels.Attention(*views, causal, scale, float(dropout), seed)
+
+
+def _like(plan: Plan, view: View, features: int) -> View:
+    """In the view's order of axes, so that joining the heads afterwards copies nothing."""
+    shape = (*view.shape[:3], features)
+    return plan.empty(shape, view.element, dense_strides(shape, [*(axis for axis in view.order if axis != 3), 3]))
+
+
+def _plan_forward(
+    plan: Plan, number: k.Late, query: View, key: View, value: View, mask: Any, dropout: float, *rest: Any
+) -> Any:
+    out, log_sums, seed = (
+        _like(plan, query, value.shape[3]),
+        plan.empty(query.shape[:3], k.float32),
+        plan.empty((), k.int64),
+    )
+    if dropout:
+        fill(plan, seed, number)
+    problem = _problem(query, key, value, mask, dropout, *rest, seed)
+    kernels.forward(plan, _grouped(out, key), _grouped(log_sums, key).unsqueeze(-1), problem)
+    return out, log_sums, seed
+
+
+_forward = operation(_plan_forward, "scaled_dot_product_attention.tiled", late=("number",))
+
+
+@direct(_FUSED)
+def fused_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    debug: bool = False,
+    *,
+    scale: float | None = None,
+) -> Any:
+    number = draw_key(None, query.device.index) if dropout else 0
+    out, log_sums, seed = _forward(number, query, key, value, mask, dropout, causal, scale)
+    return out, log_sums, None, None, query.shape[2], key.shape[2], seed, seed, None
+
+
+@planned(f"{_FUSED}_backward")
+def fused_attention_backward(
+    plan: Plan, grad: View, query: View, key: View, value: View, mask: Any, wanted: Any, *saved: Any, scale: Any = None
+) -> Any:
+    out, log_sums, *_, dropout, causal, seed, _ = saved
+    grads = [_like(plan, view, view.shape[3]) for view in (query, key, value)]
+    given = _grouped(grad, key), _grouped(out, key), _grouped(log_sums, key).unsqueeze(-1)
+    problem = _problem(query, key, value, mask, dropout, causal, scale, seed)
+    kernels.backward(plan, [_grouped(view, key) for view in grads], *given, problem)
+    return *grads, None
