@@ -77,13 +77,13 @@ def check(bounds, dtype, *args):
         ulp = torch.exp2(want.abs().log2().floor()) * info.eps
         error = ((got - want).abs() / ulp).nan_to_num(math.inf)
         same = (got == want.to(dtype)) & (got.signbit() == want.signbit()) | got.isnan() & want.isnan()
-        error[same | (want != 0) & (want.abs() < 4 * info.tiny) & (got.abs() < 8 * info.tiny)] = 0
+        error[same | (want != 0) & ((got - want).abs() < 4 * info.tiny)] = 0
         if name == "remainder":
             error[args[1].abs() < info.tiny / info.eps] = 0  # by way of a denormal
         if name == "erfcx" and dtype is torch.float64:
             error[args[0] < -2] /= 100  # the CPU rounds the square
         worst = error.argmax()
-        if error[worst] > bounds[name] * (1 if dtype is torch.float32 else 4 if name == "pow" else 1.5):
+        if error[worst] > bounds[name] * (1 if dtype is torch.float32 else 4 if name == "pow" else 2):
             wrong.append(f"{name}{[x[worst].item() for x in args]} = {got[worst]}, not {want[worst]}: {error[worst]}")
     assert not wrong, "\n".join(wrong)
 

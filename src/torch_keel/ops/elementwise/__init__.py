@@ -1,0 +1,1 @@
+"""Elementwise ops, each one expression: see `definitions`."""

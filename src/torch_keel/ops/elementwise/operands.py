@@ -1,0 +1,125 @@
+"""The dtypes of an elementwise op's operands, and the numbers that it takes. The CPU is asked, so that we agree."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from torch_keel import lang as k
+from torch_keel.ops import inference
+from torch_keel.ops.dtypes import DTYPES, element_of
+from torch_keel.runtime.view import View
+
+_NUMERIC = {"Tensor", "number", "float"}
+
+
+class Argument(NamedTuple):
+    """How an expression gets one of its arguments: as it is, with no type; else a constant, or the next input."""
+
+    type: k.Type | None = None
+    element: k.Element | None = None  # to round it to
+    constant: Any = None
+
+    def traced(self, inputs: Iterator[Any]) -> Any:
+        if self.type is None:
+            return self.constant
+        value = next(inputs) if self.constant is None else k.const(self.constant, self.type)
+        return k.cast(k.rounded(value, self.element) if self.element else value, self.type)
+
+
+def is_numeric(parameter: Any) -> bool:
+    return str(parameter.type).removeprefix("Optional[").removeprefix("List[").rstrip("]") in _NUMERIC
+
+
+def constant(x: Any) -> Any:
+    """The number in a value that is known while tracing, else None."""
+    if isinstance(x, k.Complex):
+        return constant(x.real) if constant(x.imag) == 0 else None
+    return x.detail if x.op == "const" else None
+
+
+class _Tensor(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    value: Any = 1
+
+
+def _sketch(value: Any) -> Any:
+    """All that counts of an argument, as a key."""
+    if isinstance(value, View):
+        return _Tensor(DTYPES[value.element], tuple(min(size, 1) for size in value.shape))
+    if isinstance(value, k.Late):
+        return _Tensor(value.kind, ()) if isinstance(value.kind, torch.dtype) else value.kind(1)
+    return value
+
+
+def _on_cpu(op: OpOverload, sketches: Sequence[Any]) -> tuple[list[Any], Any]:
+    values = [
+        torch.full(x.shape, x.value, dtype=x.dtype, device="cpu") if isinstance(x, _Tensor) else x for x in sketches
+    ]
+    tensor = next(x for x in values if isinstance(x, torch.Tensor))
+    args, kwargs = [], {}
+    for value, parameter in zip(values, op._schema.arguments):
+        is_wrapped = "Tensor" in str(parameter.type) and isinstance(value, int | float | complex)
+        if is_wrapped and not torch._C._should_allow_numbers_as_tensors(op._opname):
+            value = torch.tensor(value, device="cpu").to(torch.result_type(tensor, value))
+        if parameter.kwarg_only:
+            kwargs[parameter.name] = value
+        else:
+            args.append(value)
+    return args, op(*args, **kwargs)
+
+
+def _ask(op: OpOverload, sketches: Sequence[Any]) -> tuple[list[Any], Any]:
+    return inference.on_stand_ins(lambda: _on_cpu(op, sketches))  # type: ignore[no-any-return]
+
+
+def promote(op: OpOverload, functional: OpOverload, values: Sequence[Any]) -> tuple[k.Element, list[k.Element]]:
+    """The element that the operands meet in, and those of the results."""
+    return _promote(op, functional, torch.get_default_dtype(), *map(_sketch, values))
+
+
+@functools.lru_cache(4096, typed=True)
+def _promote(op: OpOverload, functional: OpOverload, _default: Any, *sketches: Any) -> Any:
+    if op is not functional:
+        _ask(op, sketches)
+    args, results = _ask(functional, sketches)
+    dtypes = [result.dtype for result in (results if isinstance(results, tuple) else (results,))]
+    common = dtypes[0]
+    if common is torch.bool or (sketches[0].dtype.is_complex if isinstance(sketches[0], _Tensor) else False):
+        if not common.is_complex:
+            common = torch.result_type(args[0], args[min(1, len(args) - 1)])
+    return element_of(common), [element_of(dtype) for dtype in dtypes]
+
+
+def checked(
+    op: OpOverload, values: Sequence[Any], place: int, common: k.Element, suspect: Callable[[Any], bool] | None
+) -> Any:
+    """The number at a place. A rare one, such as one too large for the dtype, is tried on the CPU, which may raise."""
+    sketches, dtype = [_sketch(value) for value in values], DTYPES[common]
+    is_float = dtype.is_floating_point or dtype.is_complex
+    info = torch.finfo(dtype) if is_float else torch.iinfo(torch.uint8 if dtype is torch.bool else dtype)
+    low, high = info.min, info.max
+
+    @functools.lru_cache(8)
+    def tried(number: Any) -> Any:
+        mine = sketches[place]
+        mine = mine._replace(value=number) if isinstance(mine, _Tensor) else number
+        _ask(op, [*sketches[:place], mine, *sketches[place + 1 :]])
+        if dtype is torch.bool:
+            return bool(number)
+        number = number if dtype.is_complex else number.real
+        return number if is_float or math.isfinite(number) else 0
+
+    def check(number: Any) -> Any:
+        if type(number) is complex or not low <= number <= high or (suspect and suspect(number)):
+            return tried(number)
+        return number
+
+    value, convert = values[place], tried if dtype is torch.bool else check
+    return value.map(convert) if isinstance(value, k.Late) else convert(value)
