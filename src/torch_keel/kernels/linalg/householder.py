@@ -1,0 +1,155 @@
+"""QR factorisation by Householder reflections, as LAPACK stores them. Views here have exactly one batch axis."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch_keel import lang as k
+from torch_keel.kernels.elementwise import elementwise, generate
+from torch_keel.kernels.layout import Strided, ceil_div
+from torch_keel.kernels.linalg.matrices import PANEL, block, column_major, flag, panels, subtract_product
+from torch_keel.kernels.linalg.numbers import quotient, real, rough_size, squared
+from torch_keel.kernels.linalg.seating import Seating, launch, seat
+from torch_keel.kernels.linalg.team import Team, steps
+from torch_keel.kernels.linalg.triangular import solve_triangular
+from torch_keel.kernels.matmul import matmul
+from torch_keel.kernels.reduce import reduce
+from torch_keel.kernels.reducers import Extreme, Sum
+from torch_keel.lang import maths
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View
+
+
+def _scaled_square(x: Any, largest: Any) -> Any:
+    return squared(x / k.where(largest == 0, 1.0, largest))
+
+
+def _reflector(head: Any, largest: Any, squares: Any) -> tuple[Any, Any, Any]:
+    """What a column's head becomes, tau, and the divisor of its tail, whose norm is largest * sqrt(squares)."""
+    scale = k.maximum(largest, rough_size(head))
+    norm = scale * maths.sqrt(_scaled_square(head, scale) + _scaled_square(largest, scale) * squares)
+    new = k.cast(k.copysign(norm, -real(head)), head.type)
+    done = (largest == 0) & (head.imag == 0 if isinstance(head, k.Complex) else True)
+    unchanged = head, k.const(0, head.type), k.const(1, head.type)
+    return k.where(done, unchanged, (new, quotient(new - head, real(new)), head - new))  # type: ignore[no-any-return]
+
+
+def _reflect(team: Team, vectors: Any, j: Any, tau: Any, rows: Any, start: Any, stop: Any) -> None:
+    """Multiplies some columns by I - tau v v^H, where v is 1 at row j and column j of `vectors` below it."""
+    a = team.held
+    for c in steps(start, stop):
+        partial = k.var(k.where(team.lane == 0, a[j, c], k.const(0, team.type)))
+        for i in team.share(j + 1, rows):
+            partial.value = k.fma(k.conj(vectors[i, j]), a[i, c], partial.value)
+        weight = -tau * k.group_sum(partial.value, team.lanes)
+        for i in team.share(j + 1, rows):
+            a[i, c] = k.fma(vectors[i, j], weight, a[i, c])
+        with k.when(team.lane == 0):
+            a[j, c] += weight
+    team.sync()
+
+
+def qr(count: Any, matrices: Any, taus: Any, m: Any, n: Any, *, seating: Seating) -> None:
+    team = Team(seating, count, matrices)
+    a = team.held
+    team.load(matrices, m, n)
+    team.sync()
+    for j in steps(0, k.least(m, n)):
+        size, squares = k.var(0.0, team.type.real), k.var(0.0, team.type.real)
+        for i in team.share(j + 1, m):
+            size.value = k.maximum(size.value, rough_size(a[i, j]))
+        (largest,) = k.group_reduce([size.value], lambda x, y: [k.maximum(x[0], y[0])], team.lanes)
+        for i in team.share(j + 1, m):
+            squares.value += _scaled_square(a[i, j], largest)
+        head, tau, divisor = _reflector(a[j, j], largest, k.group_sum(squares.value, team.lanes))
+        team.sync()
+        for i in team.share(j + 1, m):
+            a[i, j] = quotient(a[i, j], divisor)
+        with k.when(team.leader):
+            a[j, j], taus.at(team.index)[j, 0] = head, tau
+        _reflect(team, a, j, k.conj(tau), m, j + 1, n)
+    team.store(matrices, m, n)
+
+
+def reflections(
+    count: Any, matrices: Any, vectors: Any, taus: Any, m: Any, n: Any, depth: Any, *, seating: Seating, adjoint: bool
+) -> None:
+    team = Team(seating, count, matrices)
+    team.load(matrices, m, n)
+    team.sync()
+    for step in steps(0, depth):
+        j = step if adjoint else depth - 1 - step
+        tau = taus.at(team.index)[j, 0]
+        _reflect(team, vectors.at(team.index), j, k.conj(tau) if adjoint else tau, m, 0, n)
+    team.store(matrices, m, n)
+
+
+def _trips(m: int, n: int, depth: int, lanes: int) -> int:
+    return depth * (n + 2) * (2 * ceil_div(m, lanes) + 3)
+
+
+def _spelled_out(at: Any, vectors: Strided, taus: Strided, adjoint: Any) -> tuple[Any, Any]:
+    batch, i, j = at
+    v = k.where(i > j, vectors.get(at), k.where(i == j, k.const(1, vectors.buffer.type), 0.0))
+    tau = taus.get((batch, j))
+    return v, k.where(adjoint, k.conj(tau), tau) * k.conj(v)
+
+
+def multiply(plan: Plan, c: View, vectors: View, taus: View, adjoint: bool = False) -> View:
+    """Replaces c by Q c, or by Q^H c."""
+    (count, m, n), depth = c.shape, taus.shape[-1]
+    if not c.numel or not depth:
+        return c
+    trips = functools.partial(_trips, m, n, depth)
+    if seating := seat(plan, c, trips):
+        views: list[View | None] = [c, vectors, taus.unsqueeze(-1)]
+        launch(plan, reflections, seating, trips(seating.lanes), views, [m, n, depth], adjoint=adjoint)
+        return c
+    width = min(depth, PANEL)
+    shapes = (m, width), (m, width), (width, width), (width, n)
+    scratch = [column_major(plan, (count, *shape), c.element) for shape in shapes]
+    starts = range(0, depth, width)
+    for start in starts if adjoint else reversed(starts):
+        # A panel's reflections together are I - V T^-1 Z, where Z = diag(tau) V^H, and T is a unit triangle of Z V.
+        own, rows = (0, min(width, depth - start)), (0, m - start)
+        v, z, t, weights = map(block, scratch, (rows, rows, own, own), (own, own, own, (0, n)))
+        given = (
+            Strided.of(block(vectors, (start, m), (start, start + own[1]))),
+            Strided.of(taus.narrow(1, start, own[1])),
+        )
+        generate(plan, _spelled_out, [v, z], *given, flag(adjoint))
+        part = block(c, (start, m), (0, n))
+        matmul(plan, t, z.transpose(), v)
+        matmul(plan, weights, z.transpose(), part)
+        subtract_product(plan, part, v, solve_triangular(plan, t, weights, upper=not adjoint, unit=True))
+    return c
+
+
+def _factor_column(plan: Plan, a: View, taus: View) -> None:
+    """A column too long for one workgroup."""
+    (count, m, _), part = a.shape, a.element.type.real
+    head, tail = a.narrow(1, 0, 1), a.narrow(1, 1, m - 1)
+    largest, squares = (plan.empty((count, 1, 1), k.holder(part)) for _ in range(2))
+    divisor = plan.empty((count, 1, 1), a.element)
+    reduce(plan, Extreme(part, True), [largest], [tail], [1], prepare=rough_size)
+    reduce(plan, Sum(part), [squares], [tail, largest], [1], prepare=_scaled_square)
+    elementwise(plan, _reflector, [head, taus.unsqueeze(-1), divisor], [head, largest, squares], cost=40)
+    elementwise(plan, quotient, [tail], [tail, divisor])
+
+
+def factor(plan: Plan, a: View, taus: View) -> None:
+    """Leaves R on and above a's diagonal, and the reflections' vectors below it."""
+    m, n = a.shape[1:]
+    if not a.numel:
+        return
+    trips = functools.partial(_trips, m, n, min(m, n))
+    if seating := seat(plan, a, trips, in_place=True):
+        launch(plan, qr, seating, trips(seating.lanes), [a, taus.unsqueeze(-1)], [m, n])
+    elif n == 1:
+        _factor_column(plan, a, taus)
+    else:
+        for start, stop in panels(min(m, n), whole=n <= m):
+            panel, own = block(a, (start, m), (start, stop)), taus.narrow(1, start, stop - start)
+            factor(plan, panel, own)
+            multiply(plan, block(a, (start, m), (stop, n)), panel, own, adjoint=True)

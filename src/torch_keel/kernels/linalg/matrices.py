@@ -1,0 +1,117 @@
+"""Batches of matrices as a kernel's arguments, and the views and small launches that every factorisation needs."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.elementwise import elementwise, generate
+from torch_keel.kernels.layout import divisors, dot, unravel
+from torch_keel.kernels.matmul import matmul
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import Shape, View, dense_strides, merged
+
+PANEL = 32  # columns in a step of a blocked algorithm
+_WIDE_PANEL = 256  # with more than eight of these, the updates are deep enough not to wait for memory
+
+
+class Matrix(NamedTuple):
+    """One matrix of a batch, in a kernel."""
+
+    buffer: Any
+    start: Any
+    row: Any
+    column: Any
+
+    def __getitem__(self, at: Any) -> Any:
+        return self.buffer[self.start + at[0] * self.row + at[1] * self.column]
+
+    def __setitem__(self, at: Any, value: Any) -> None:
+        self.buffer[self.start + at[0] * self.row + at[1] * self.column] = value
+
+
+class Matrices(NamedTuple):
+    """A view whose last two axes are a matrix. The others, broadcast or not, are numbered as one."""
+
+    buffer: Any
+    sizes: Any
+    batch: Any
+    row: Any
+    column: Any
+    by_column: bool = True  # the order in which to walk it
+    packed: bool = False  # that walk, over the whole batch, has no gaps
+
+    @classmethod
+    def of(cls, view: View) -> Matrices:
+        sizes, (batch,) = merged(view.shape[:-2], view.strides[:-2])
+        return cls(view, divisors(sizes), batch, *view.strides[-2:])
+
+    def at(self, index: Any) -> Matrix:
+        return Matrix(self.buffer, dot(unravel(index, self.sizes), self.batch), self.row, self.column)
+
+
+def count_of(view: View) -> int:
+    return math.prod(view.shape[:-2])
+
+
+def block(view: View, rows: tuple[int, int], columns: tuple[int, int]) -> View:
+    """Each range is a start and a stop."""
+    return view.narrow(-2, rows[0], rows[1] - rows[0]).narrow(-1, columns[0], columns[1] - columns[0])
+
+
+def diagonal(view: View) -> View:
+    *batch, row, column = view.strides
+    return view.restride((*view.shape[:-2], min(view.shape[-2:])), (*batch, row + column))
+
+
+def panels(length: int, whole: bool) -> list[tuple[int, int]]:
+    """Ranges that cover a length. If they are to be the `whole` matrix's columns, there are at least two."""
+    step = _WIDE_PANEL if length > 8 * _WIDE_PANEL else PANEL if length > PANEL or not whole else -(-length // 2)
+    return [(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def column_major(plan: Plan, shape: Shape, element: k.Element) -> View:
+    """New matrices in LAPACK's layout, which PyTorch gives its results."""
+    last = len(shape) - 1
+    return plan.empty(shape, element, dense_strides(shape, [*range(last - 1), last, last - 1]))
+
+
+def conjugated(plan: Plan, view: View) -> View:
+    if not view.element.type.is_complex:
+        return view
+    result = column_major(plan, view.shape, view.element)
+    elementwise(plan, k.conj, [result], [view])
+    return result
+
+
+def subtract_product(plan: Plan, target: View, a: View, b: View) -> None:
+    if target.numel:
+        matmul(plan, target, a, b, alpha=-1, addend=target)
+
+
+def _identity(at: Any) -> Any:
+    return k.where(at[-2] == at[-1], 1.0, 0.0)
+
+
+def identity(plan: Plan, target: View) -> View:
+    generate(plan, _identity, [target])
+    return target
+
+
+def _triangle(at: Any, source: Any, upper: Any, unit: Any) -> Any:
+    i, j = at[1:]
+    x = k.where(k.where(upper, i <= j, i >= j), source.at(at[0])[i, j], 0.0)
+    return k.where(unit & (i == j), 1.0, x)
+
+
+def triangle(plan: Plan, target: View, source: View, upper: bool, unit: bool = False) -> View:
+    """Copies a triangle of the source's leading block, and zeroes the rest. The two may be the same view."""
+    flat = target.view(count_of(target), *target.shape[-2:])
+    generate(plan, _triangle, [flat], Matrices.of(source), flag(upper), flag(unit))
+    return target
+
+
+def flag(value: bool) -> k.Scalar:
+    """A choice that is made at launch, and so costs no kernel of its own."""
+    return k.Scalar(value, k.boolean)

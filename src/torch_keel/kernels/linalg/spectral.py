@@ -1,0 +1,157 @@
+"""What comes before and after Jacobi's rotations in `eigh` and `svd`. Views here have exactly one batch axis."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torch_keel import lang as k
+from torch_keel.kernels.elementwise import for_each, generate
+from torch_keel.kernels.layout import Strided
+from torch_keel.kernels.linalg import householder
+from torch_keel.kernels.linalg.jacobi import halves, is_small
+from torch_keel.kernels.linalg.matrices import column_major, diagonal, flag, identity
+from torch_keel.kernels.linalg.numbers import real, squared
+from torch_keel.kernels.reduce import fold, reduce
+from torch_keel.kernels.reducers import Extreme, Sum
+from torch_keel.lang import maths
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View
+
+
+def _element(at: Any, a: Strided, hermitian: bool) -> Any:
+    """Of a matrix, or of the Hermitian one that its lower triangle stands for."""
+    batch, i, j = at
+    if not hermitian:
+        return a.get(at)
+    x = a.get((batch, k.greatest(i, j), k.least(i, j)))
+    return k.where(i == j, real(x), k.where(i > j, x, k.conj(x)))
+
+
+def _size(at: Any, position: Any, a: Strided, columns: Any, hermitian: bool) -> tuple[Any, Any]:
+    x = _element((at[0], *divmod(position, columns)), a, hermitian)
+    return k.maximum(abs(x.real), abs(x.imag)) if isinstance(x, k.Complex) else abs(x), True
+
+
+def _power_of_two_below(x: Any) -> Any:
+    """One that has a reciprocal. It is NaN for a matrix that is not finite, which then needs no rotation."""
+    digits, most = (23, 2.0**126) if x.type is k.f32 else (52, 2.0**1022)
+    power = k.bitcast(k.bitcast(x, k.unsigned(x.type)) >> digits << digits, x.type)
+    return k.where(maths.isfinite(x), maths.clamp(power, 1 / most, most), math.nan)
+
+
+def _scaled(at: Any, a: Strided, scales: Any, hermitian: bool) -> Any:
+    return _element(at, a, hermitian) * (1 / scales[at[0]])
+
+
+def _scale(plan: Plan, target: View, a: View, hermitian: bool) -> View:
+    """Copies each matrix, divided by about its largest element, and gives those divisors."""
+    (count, m, n), part = a.shape, a.element.type.real
+    scales = plan.empty((count,), k.holder(part))
+    args = Strided.of(a), k.Divisor(n), hermitian
+    fold(plan, Extreme(part, True), [scales], m * n, _size, *args, finish=_power_of_two_below, adjacent=True)
+    generate(plan, _scaled, [target], Strided.of(a), scales, hermitian)
+    return scales
+
+
+def _new_work(plan: Plan, a: View, vectors: bool) -> tuple[View, View]:
+    count, _, n = a.shape
+    large = not is_small(plan.target, a.element, n)
+    work = column_major(plan, (count, 2 * n if vectors or large else n, n), a.element)
+    top, bottom = halves(work)
+    if bottom and large:
+        identity(plan, bottom)
+    return work, top
+
+
+def _goes_before(at: Any, j: Any, keys: Strided, descending: Any) -> tuple[Any, Any]:
+    mine, other = (real(keys.get((at[0], i))) for i in (at[1], j))
+    mine, other = k.where(descending, (other, mine), (mine, other))
+    return k.const(1, k.i32), k.where((other < mine) | (mine < other), other < mine, j < at[1])
+
+
+def _place_value(at: Any, values: Strided, keys: Strided, ranks: Strided, scales: Any, roots: bool) -> None:
+    key = real(keys.get(at))
+    values.put((at[0], ranks.get(at)), (maths.sqrt(key) if roots else key) * scales[at[0]])
+
+
+def _sort(plan: Plan, values: View, keys: View, scales: View, singular: bool) -> View:
+    """Fills in the values, and gives each column's place. A matrix has either no NaN among its keys, or only NaN."""
+    ranks = plan.empty(keys.shape, k.int32)
+    fold(plan, Sum(k.i32), [ranks], keys.shape[1], _goes_before, Strided.of(keys), flag(singular))
+    for_each(plan, _place_value, keys.shape, *map(Strided.of, (values, keys, ranks)), scales, singular)
+    return ranks
+
+
+def _place_column(at: Any, target: Strided, source: Strided, ranks: Strided, scales: Any, conjugate: Any) -> None:
+    batch, j, i = at
+    x = source.get((batch, i, j))
+    x = k.where(k.isnan(scales[batch]), math.nan, k.where(conjugate, k.conj(x), x))
+    target.put((batch, i, ranks.get((batch, j))), x)
+
+
+def _sort_columns(plan: Plan, target: View, source: View, ranks: View, scales: View, conjugate: bool = False) -> View:
+    for_each(plan, _place_column, source.shape, *map(Strided.of, (target, source, ranks)), scales, flag(conjugate))
+    return target
+
+
+def start_eigh(plan: Plan, a: View, vectors: bool) -> tuple[View, View]:
+    """Gives the work and the scales. Only the lower triangle is read."""
+    work, top = _new_work(plan, a, vectors)
+    return work, _scale(plan, top, a, hermitian=True)
+
+
+def finish_eigh(plan: Plan, values: View, vectors: View | None, work: View, scales: View) -> None:
+    top, bottom = halves(work)
+    ranks = _sort(plan, values, diagonal(top), scales, singular=False)
+    if vectors and bottom:
+        _sort_columns(plan, vectors, bottom, ranks, scales)
+
+
+def _transposed_triangle(at: Any, a: Strided) -> Any:
+    batch, i, j = at
+    return k.where(i >= j, a.get((batch, j, i)), 0.0)
+
+
+def start_svd(plan: Plan, a: View, vectors: bool) -> tuple[View, View, View, View]:
+    """For matrices no wider than tall. Gives the work, the scales, and a QR factorisation's reflections.
+
+    The work is the transpose of R: it is square, and needs fewer sweeps than the matrix would.
+    """
+    count, _, n = a.shape
+    factors, taus = column_major(plan, a.shape, a.element), plan.empty((count, n), a.element)
+    scales = _scale(plan, factors, a, hermitian=False)
+    householder.factor(plan, factors, taus)
+    work, top = _new_work(plan, a, vectors)
+    generate(plan, _transposed_triangle, [top], Strided.of(factors))
+    return work, scales, factors, taus
+
+
+def _signs(at: Any, a: Strided) -> Any:
+    return k.where(at[1] == at[2], k.where(real(a.get(at)) < 0, -1.0, 1.0), 0.0)
+
+
+def finish_svd(
+    plan: Plan, values: View, sides: tuple[View, View] | None, work: View, scales: View, factors: View, taus: View
+) -> None:
+    """The sides are U, which may be square, and V^H.
+
+    The rotations J gave R^T J = W, with orthogonal columns. So U = Q conj(J), and V^H is W^T with its rows made
+    unit. That is done by factorising W, which also gives directions to columns that are zero, or only noise.
+    """
+    top, bottom = halves(work)
+    count, n = values.shape
+    squares = plan.empty(values.shape, values.element)
+    reduce(plan, Sum(values.element.type), [squares], [top], [1], prepare=squared)
+    ranks = _sort(plan, values, squares, scales, singular=True)
+    if not sides or not bottom:
+        return
+    u, vh = sides
+    if u.shape[1] > n:
+        identity(plan, u)
+    _sort_columns(plan, u.narrow(1, 0, n).narrow(2, 0, n), bottom, ranks, scales, conjugate=True)
+    householder.multiply(plan, u, factors, taus)
+    w = _sort_columns(plan, column_major(plan, top.shape, top.element), top, ranks, scales)
+    householder.factor(plan, w, own_taus := plan.empty((count, n), top.element))
+    generate(plan, _signs, [vh.transpose()], Strided.of(w))
+    householder.multiply(plan, vh.transpose(), w, own_taus)

@@ -1,0 +1,194 @@
+"""The invocations that work on one matrix, and the place where they keep it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch_keel import lang as k
+from torch_keel.kernels.linalg.matrices import Matrices
+from torch_keel.kernels.linalg.seating import Seating
+
+_LOADS_IN_FLIGHT = 4
+
+
+def steps(start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    """Like `range`: unrolled if the bounds are known while tracing, else one loop of the kernel."""
+    if isinstance(start, int) and isinstance(stop, int):
+        yield from range(start, stop, step)
+    else:
+        with k.loop(start, stop, step) as i:
+            yield i
+
+
+def less_products(x: Any, start: Any, stop: Any, factors: Callable[[Any], tuple[Any, Any]]) -> Any:
+    """x minus the products of `factors(p)` over a range."""
+    rest = k.var(x)
+    for p in steps(start, stop):
+        a, b = factors(p)
+        rest.value = k.fma(-a, b, rest.value)
+    return rest.value
+
+
+class _Registers:
+    def __init__(self, type_: k.Type) -> None:
+        self._type = type_
+        self._cells: dict[tuple[int, int], k.Var] = {}
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._cells[at].value
+
+    def __setitem__(self, at: Any, value: Any) -> None:
+        if at in self._cells:
+            self._cells[at].value = value
+        else:
+            self._cells[at] = k.var(value, self._type)
+
+
+class _Shared:
+    def __init__(self, type_: k.Type, seating: Seating, team: Any) -> None:
+        self._woven = seating.woven
+        self._pitch = seating.columns | 1  # odd, so that a column lies in different banks
+        cells = seating.rows * self._pitch
+        self._array = k.shared(type_, seating.teams * cells)
+        self._start = team // self._woven * (self._woven * cells) + team % self._woven
+
+    def _place(self, i: Any, j: Any) -> Any:
+        return self._start + i * (self._pitch * self._woven) + j * self._woven
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._array[self._place(*at)]
+
+    def __setitem__(self, at: Any, value: Any) -> None:
+        self._array[self._place(*at)] = value
+
+
+class Team:
+    """Teams past the end of the batch work on the last matrix too, so that all reach every barrier, and store nothing.
+
+    `held` is the matrix in work. A team whose home is a buffer works on `matrices` itself.
+    """
+
+    def __init__(self, seating: Seating, count: Any, matrices: Matrices) -> None:
+        self.seating, self.lanes, self.type = seating, seating.lanes, matrices.buffer.type
+        self.unrolled = seating.home == "registers"
+        team, lane = divmod(k.local_id(), self.lanes)
+        self.lane = 0 if self.lanes == 1 else lane
+        self._count, self._first = count, k.group_id() * seating.teams
+        self.present = self._first + team < count
+        self.leader = self.present & (lane == 0)
+        self.index = k.least(self._first + team, count - 1)
+        self._stage: k.Array | None = None
+        self.held: Any
+        if seating.home == "buffer":
+            self.held = matrices.at(self.index)
+        else:
+            self.held = _Registers(self.type) if self.unrolled else _Shared(self.type, seating, team)
+
+    def share(self, start: Any, stop: Any) -> Iterator[Any]:
+        """This lane's part of a range."""
+        return steps(start + self.lane, stop, self.lanes)
+
+    def sync(self) -> None:
+        """The lanes see what the others wrote to the matrix."""
+        if self.seating.home == "buffer":
+            k.buffer_barrier()
+        elif self.lanes > k.subgroup_size():
+            k.barrier()
+        elif self.lanes > 1:
+            k.subgroup_barrier()
+
+    def swap_rows(self, top: Any, other: Any, rows: Any, columns: Any) -> None:
+        a = self.held
+        if self.unrolled:  # a register cannot be chosen at run time
+            for i, j in itertools.product(range(top + 1, rows), range(columns)):
+                a[top, j], a[i, j] = k.where(other == i, (a[i, j], a[top, j]), (a[top, j], a[i, j]))
+            return
+        self.sync()
+        for j in self.share(0, columns):
+            a[top, j], a[other, j] = a[other, j], a[top, j]
+        self.sync()
+
+    def cells(self, rows: Any, columns: Any, by_column: bool = True) -> Iterator[tuple[Any, Any]]:
+        """This lane's part of a block. Neighbouring lanes get neighbours in a column, or in a row."""
+        outer, inner = (columns, rows) if by_column else (rows, columns)
+        if self.unrolled:
+            for slow, fast in itertools.product(range(outer), range(inner)):
+                yield (fast, slow) if by_column else (slow, fast)
+            return
+        inner = k.cast(inner, k.i32)
+        for cell in self.share(0, outer * inner):
+            slow, fast = _split(cell, inner)
+            yield (fast, slow) if by_column else (slow, fast)
+
+    def load(self, source: Matrices, rows: Any, columns: Any, left: Any = 0, top: Any = 0) -> None:
+        """Copies the team's matrix into `held`, from row `top` and column `left` on. `sync` before using it."""
+        matrix = source.at(self.index)
+        if self.unrolled:
+            cells = list(self.cells(rows, columns, source.by_column))
+            values = self._fetch(source, len(cells)) if self._stages(source, len(cells)) else None
+            for cell, (i, j) in enumerate(cells):
+                self.held[top + i, left + j] = values[cell] if values else matrix[i, j]
+        elif self.seating.home == "shared":
+            together, total = 1 if k.current_target().emulated else _LOADS_IN_FLIGHT, rows * columns
+            for first in steps(self.lane, total, self.lanes * together):
+                cells = [k.least(first + i * self.lanes, total - 1) for i in range(together)]
+                places = [_split(cell, rows)[::-1] if source.by_column else _split(cell, columns) for cell in cells]
+                for (i, j), x in [(at, matrix[at]) for at in places]:
+                    self.held[top + i, left + j] = x
+
+    def store(self, target: Matrices, rows: Any, columns: Any, value: Callable[[Any, Any], Any] | None = None) -> None:
+        """Copies `held`, or `value(i, j)`, to the team's matrix."""
+        if self.seating.home == "buffer":
+            return
+        value = value or (lambda i, j: self.held[i, j])
+        if self.unrolled and self._stages(target, rows * columns):
+            self._deliver(target, [value(i, j) for i, j in self.cells(rows, columns, target.by_column)])
+            return
+        matrix = target.at(self.index)
+        with k.when(self.present):
+            for i, j in self.cells(rows, columns, target.by_column):
+                matrix[i, j] = value(i, j)
+
+    # An invocation that read its own matrix would touch a different cache line from each of its neighbours. So the
+    # workgroup moves its matrices as one run, and they change hands in shared memory.
+
+    def _stages(self, matrices: Matrices, cells: int) -> bool:
+        if not matrices.packed or cells == 1:
+            return False
+        length = k.group_size() * (cells | 1)
+        if self._stage is None and length * matrices.buffer.element.size <= k.current_target().shared_memory:
+            self._stage = k.shared(self.type, length)
+        return self._stage is not None and self._stage.length >= length
+
+    def _run(self, cells: int) -> tuple[Any, Any, Callable[[Any], Any]]:
+        """The run's start and length, and where each of its elements waits: matrices are an odd distance apart."""
+        length = k.cast(k.least(self._count - self._first, k.group_size()), k.i32) * cells
+        return self._first * cells, length, lambda i: i if cells % 2 else i + i // cells
+
+    def _fetch(self, source: Matrices, cells: int) -> list[Any]:
+        assert self._stage
+        start, length, place = self._run(cells)
+        mine = [k.local_id() + i * k.group_size() for i in range(cells)]
+        values = [source.buffer[start + k.least(i, length - 1)] for i in mine]
+        k.barrier()
+        for i, x in zip(mine, values):
+            self._stage[place(i)] = x
+        k.barrier()
+        return self._stage.load(k.local_id() * (cells | 1), cells)
+
+    def _deliver(self, target: Matrices, values: list[Any]) -> None:
+        assert self._stage
+        start, length, place = self._run(len(values))
+        k.barrier()
+        self._stage.store(k.local_id() * (len(values) | 1), values)
+        k.barrier()
+        for i in steps(k.local_id(), length, k.group_size()):
+            target.buffer[start + i] = self._stage[place(i)]
+
+
+def _split(cell: Any, size: Any) -> tuple[Any, Any]:
+    """`divmod` by a float's reciprocal, which is quicker, and exact for the few cells that shared memory holds."""
+    slow = k.cast((k.cast(cell, k.f32) + 0.5) * (1.0 / k.cast(size, k.f32)), k.i32)
+    return slow, cell - slow * size

@@ -1,0 +1,88 @@
+"""Triangular solves, and the row interchanges that go before them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch_keel import lang as k
+from torch_keel.kernels.elementwise import for_each
+from torch_keel.kernels.layout import ceil_div
+from torch_keel.kernels.linalg.matrices import PANEL, Matrices, Matrix, block, count_of, flag, subtract_product
+from torch_keel.kernels.linalg.numbers import quotient
+from torch_keel.kernels.linalg.seating import capacity
+from torch_keel.kernels.linalg.team import steps
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View
+
+
+def _substitute(at: Any, triangles: Any, sides: Any, n: Any, upper: Any, unit: Any, room: int) -> None:
+    """An invocation solves for one column. An upper triangle is a lower one read backwards.
+
+    What is left of the column moves up a register at each step, so the loop need not be unrolled.
+    """
+    a, b = triangles.at(at[0]), sides.at(at[0])
+    last, sign = k.where(upper, n - 1, 0), k.where(upper, -1, 1)
+    a = Matrix(a.buffer, a.start + last * (a.row + a.column), sign * a.row, sign * a.column)
+    b = Matrix(b.buffer, b.start + last * b.row + at[1] * b.column, sign * b.row, 0)
+    rest = k.var([b[k.least(i, n - 1), 0] for i in range(room)])
+    for j in steps(0, n):
+        column = [a[k.least(j + i, n - 1), j] for i in range(room)]
+        head, *tail = rest.value
+        b[j, 0] = x = k.where(unit, head, quotient(head, column[0]))
+        rest.value = [*(k.fma(-factor, x, y) for factor, y in zip(column[1:], tail)), x]
+
+
+def solve_triangular(plan: Plan, a: View, b: View, upper: bool, unit: bool = False) -> View:
+    """Replaces b by the solution of a x = b. Only one triangle of `a` is read, and it has b's batch shape."""
+    n, columns = b.shape[-2:]
+    if not b.numel:
+        return b
+    if n <= PANEL:
+        room = capacity(plan.target, n)
+        args = Matrices.of(a), Matrices.of(b), n, flag(upper), flag(unit), k.Const(room)
+        for_each(plan, _substitute, (count_of(b), columns), *args, cost=n * (2 * room + 8))
+        return b
+    middle = ceil_div(n, 2 * PANEL) * PANEL
+    first, second = ((middle, n), (0, middle)) if upper else ((0, middle), (middle, n))
+    known, rest = block(b, first, (0, columns)), block(b, second, (0, columns))
+    solve_triangular(plan, block(a, first, first), known, upper, unit)
+    subtract_product(plan, rest, block(a, second, first), known)
+    solve_triangular(plan, block(a, second, second), rest, upper, unit)
+    return b
+
+
+def _interchange(at: Any, matrices: Any, pivots: Any, span: Any, gap: Any, backwards: Any, rows: Any) -> None:
+    a, chosen = matrices.at(at[0]), pivots.at(at[0])
+    start, stop, base = span
+    column = k.where(at[1] < gap[0], at[1], at[1] + gap[1])
+    for step in steps(start, stop):
+        i = k.where(backwards, start + stop - 1 - step, step)
+        pivot = k.cast(chosen[i, 0], k.i64)
+        other = k.cast(pivot - base, k.index_type())
+        if rows is not None:
+            bad = (pivot < 1) | (pivot > rows)
+            with k.when(bad):
+                k.fault(RuntimeError, "pivots must be between 1 and {}, as lu_factor's are, but one is {}", rows, pivot)
+            other = k.where(bad, i, other)
+        with k.when(other != i):
+            a[i, column], a[other, column] = a[other, column], a[i, column]
+
+
+def interchange(
+    plan: Plan,
+    a: View,
+    pivots: View,
+    backwards: bool = False,
+    first: int = 0,
+    skip: tuple[int, int] = (0, 0),
+    trusted: bool = True,
+) -> None:
+    """Swaps each row i with row `pivots[i] - 1 - first` in turn, but for a range of columns to `skip`."""
+    (rows, columns), length = a.shape[-2:], pivots.shape[-1]
+    gap = skip[0], skip[1] - skip[0]
+    starts = range(0, length, k.PASS_STEPS)
+    for start in reversed(starts) if backwards else starts:
+        stop = min(length, start + k.PASS_STEPS)
+        args = Matrices.of(a), Matrices.of(pivots.unsqueeze(-1)), (start, stop, first + 1), gap, flag(backwards)
+        shape = count_of(a), columns - gap[1]
+        for_each(plan, _interchange, shape, *args, None if trusted else rows, cost=16 * (stop - start))

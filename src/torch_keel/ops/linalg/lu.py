@@ -1,0 +1,188 @@
+"""LU factorisation and what rests on it: solve, inv and determinants."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torch_keel import lang as k
+from torch_keel.kernels.elementwise import copy
+from torch_keel.kernels.linalg import diagonals, lu, matrices
+from torch_keel.kernels.linalg.matrices import column_major, conjugated, count_of, triangle
+from torch_keel.kernels.linalg.triangular import interchange
+from torch_keel.ops import registry
+from torch_keel.ops.inference import on_stand_ins
+from torch_keel.ops.linalg import checks
+from torch_keel.ops.linalg.checks import raise_for, require
+from torch_keel.ops.planning import operation, planned
+from torch_keel.ops.registry import direct
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import Shape, View
+
+aten = torch.ops.aten
+
+
+def new_info(plan: Plan, a: View) -> View:
+    return plan.empty(a.shape[:-2], k.int32)
+
+
+@functools.cache
+def _factors_transposes(name: str) -> bool:
+    """Whether the CPU's op hands its gradient the factors of a contiguous matrix's transpose. It varies by version."""
+
+    def probe() -> bool:
+        a = torch.tensor([[2.0, 1.0], [0.0, 1.0]], dtype=torch.float32, device="cpu")
+        results = aten._linalg_solve_ex(a, a) if name == "solve" else getattr(aten, f"_linalg_{name}")(a)
+        return bool(results[2 if name == "slogdet" else 1][0, 1] == 0)
+
+    return on_stand_ins(probe)  # type: ignore[no-any-return]
+
+
+def _is_transposed(name: str, a: View) -> bool:
+    return a.is_contiguous and not a.element.type.is_complex and _factors_transposes(name)
+
+
+def _new_solution(plan: Plan, shape: Shape, element: k.Element, left: bool) -> View:
+    return column_major(plan, shape, element) if left else plan.empty(shape, element)
+
+
+def _plan_factor(plan: Plan, a: View, pivot: bool) -> tuple[View, ...]:
+    checks.matrix("torch.lu_factor", a)
+    info = new_info(plan, a)
+    return *lu.factor(plan, a, info, pivot), info
+
+
+def _plan_solve(plan: Plan, a: View, b: View, left: bool, keep: bool) -> tuple[View, ...]:
+    checks.square("linalg.solve", a)
+    vector = checks.is_vector(a, b)
+    require(
+        left or not vector, "linalg.solve: Vector broadcasting of the left hand side is not supported for left=False"
+    )
+    b = b.unsqueeze(-1) if vector else b
+    result = _new_solution(plan, checks.system("linalg.solve", a, b, left), a.element, left)
+    info = new_info(plan, a)
+    x, b = (result, b) if left else (result.transpose(), b.transpose())
+    transposed = _is_transposed("solve", a) if keep else not left
+    if transposed != left:
+        kept = lu.solve(plan, x, a.transpose() if transposed else a, b, info, keep)
+    else:
+        kept = lu.factor(plan, a.transpose() if transposed else a, info)
+        lu.substitute(plan, *kept, copy(plan, x, b), transposed=True)
+    return result.select(-1, 0) if vector else result, *kept, info
+
+
+def _plan_inverse(plan: Plan, a: View) -> tuple[View, View]:
+    checks.square("linalg.inv", a)
+    result, info = column_major(plan, a.shape, a.element), new_info(plan, a)
+    lu.solve(plan, result, a, None, info)
+    return result, info
+
+
+_factor = operation(_plan_factor, "linalg_lu_factor.planned")
+_solve = operation(_plan_solve, "linalg_solve.planned")
+_inverse = operation(_plan_inverse, "linalg_inv.planned")
+
+
+def checked(results: tuple[Tensor, ...], check: bool, op: str) -> tuple[Tensor, ...]:
+    if check:
+        raise_for(results[-1], op)
+    return results
+
+
+@direct("linalg_lu_factor_ex")
+def lu_factor_ex(a: Tensor, *, pivot: bool = True, check_errors: bool = False) -> Any:
+    return checked(_factor(a, pivot), check_errors, "torch.linalg.lu_factor_ex")
+
+
+@direct("linalg_inv_ex")
+def inv_ex(a: Tensor, *, check_errors: bool = False) -> Any:
+    return checked(_inverse(a), check_errors, "linalg.inv_ex")
+
+
+@direct("_linalg_solve_ex")
+def solve_with_factors(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+    return checked(_solve(a, b, left, True), check_errors, "torch.linalg.solve_ex")
+
+
+@direct("linalg_solve_ex")
+def solve_ex(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+    return checked(_solve(a, b, left, False), check_errors, "torch.linalg.solve_ex")
+
+
+def _solve_under_autograd(a: Tensor, b: Tensor, **options: bool) -> Any:
+    """Only a gradient needs the factors, which take as much memory and time to write as the matrices do to read."""
+    backward = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    if backward or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        result, _, _, info = aten._linalg_solve_ex.default(a, b, **options)
+        return result, info
+    with torch._C._AutoDispatchBelowAutograd():
+        return aten.linalg_solve_ex.default(a, b, **options)
+
+
+registry.AUTOGRAD_KERNELS["linalg_solve_ex"] = _solve_under_autograd
+
+
+def _check_pivots(op: str, factors: View, pivots: View) -> None:
+    advice = "Did you properly pass the result of lu_factor?"
+    require(pivots.element is k.int32, f"{op}: pivots should be a Tensor of scalar type torch.int32. {advice}")
+    shape = (*factors.shape[:-2], min(factors.shape[-2:]))
+    require(pivots.shape == shape, f"{op}: Expected pivots of shape {list(shape)}, not {list(pivots.shape)}. {advice}")
+
+
+@planned("linalg_lu_solve")
+def lu_solve(plan: Plan, factors: View, pivots: View, b: View, *, left: bool = True, adjoint: bool = False) -> View:
+    result = _new_solution(plan, checks.system("linalg.lu_solve", factors, b, left), b.element, left)
+    _check_pivots("linalg.lu_solve", factors, pivots)
+    copy(plan, result, b)
+    factors = conjugated(plan, factors) if adjoint else factors
+    lu.substitute(plan, factors, pivots, result if left else result.transpose(), left == adjoint, trusted=False)
+    return result
+
+
+@planned("lu_unpack")
+def lu_unpack(
+    plan: Plan, factors: View, pivots: View, unpack_data: bool = True, unpack_pivots: bool = True, trusted: bool = False
+) -> tuple[View, ...]:
+    require(factors.ndim >= 2, f"torch.lu_unpack: Expected tensor with 2 or more dimensions. Got {list(factors.shape)}")
+    *batch, m, n = factors.shape
+    shapes = (m, m), (m, min(m, n)), (min(m, n), n)
+    p, lower, upper = (
+        plan.empty((*batch, *shape) if wanted else (0,), factors.element)
+        for shape, wanted in zip(shapes, (unpack_pivots, unpack_data, unpack_data))
+    )
+    if unpack_pivots:
+        _check_pivots("torch.lu_unpack", factors, pivots)
+        matrices.identity(plan, p.view(count_of(p), m, m))
+        interchange(plan, p, pivots, backwards=True, trusted=trusted)
+    if unpack_data:
+        triangle(plan, lower, factors, upper=False, unit=True)
+        triangle(plan, upper, factors, upper=True)
+    return p, lower, upper
+
+
+@planned("linalg_lu")
+def lu_in_parts(plan: Plan, a: View, *, pivot: bool = True) -> tuple[View, ...]:
+    checks.matrix("linalg.lu", a)
+    return lu_unpack(plan, *lu.factor(plan, a, pivoting=pivot), unpack_pivots=pivot, trusted=True)
+
+
+def _determinant(plan: Plan, name: str, a: View, elements: list[k.Element]) -> tuple[View, ...]:
+    checks.square(f"linalg.{name}", a)
+    factors = lu.factor(plan, a.transpose() if _is_transposed(name, a) else a)
+    outputs = [plan.empty(a.shape[:-2], element) for element in elements]
+    diagonals.determinant(plan, outputs, *factors)
+    return *outputs, *factors
+
+
+@planned("_linalg_det")
+def det(plan: Plan, a: View) -> tuple[View, ...]:
+    return _determinant(plan, "det", a, [a.element])
+
+
+@planned("_linalg_slogdet")
+def slogdet(plan: Plan, a: View) -> tuple[View, ...]:
+    return _determinant(plan, "slogdet", a, [a.element, a.element.part or a.element])
