@@ -248,17 +248,25 @@ def turn_blocks(work: Any, rotations: Any, now: Any, rows: Any, parts: Any, tabl
                 work.put((batch, row, column), sum(terms[1:], terms[0]) + work.get((batch, row, column)))
 
 
+def orthogonalise(plan: Plan, work: View) -> None:
+    """A large matrix's many rotations are no longer quite orthogonal. One step of Newton and Schulz mends that."""
+    _, rotations = halves(work)
+    assert rotations
+    rough, defect = (column_major(plan, rotations.shape, work.element) for _ in range(2))
+    copy(plan, rough, rotations)
+    subtract_product(plan, identity(plan, defect), conjugated(plan, rough).transpose(), rough)
+    matmul(plan, rotations, rough, defect, alpha=0.5, addend=rough)
+
+
 def restart(plan: Plan, work: View, original: View, one_sided: bool) -> None:
-    """Undoes the rounding of a large matrix's many rotations: makes their product orthogonal, and applies it anew."""
+    """Undoes the rounding that a large matrix has gathered, by applying all its rotations anew in one product."""
+    orthogonalise(plan, work)
     top, rotations = halves(work)
     assert rotations
-    rough, spare = (column_major(plan, top.shape, top.element) for _ in range(2))
-    copy(plan, rough, rotations)
-    subtract_product(plan, identity(plan, spare), conjugated(plan, rough).transpose(), rough)
-    matmul(plan, rotations, rough, spare, alpha=0.5, addend=rough)  # a step of Newton and Schulz
-    matmul(plan, top if one_sided else spare, original, rotations)
+    half_way = top if one_sided else column_major(plan, top.shape, top.element)
+    matmul(plan, half_way, original, rotations)
     if not one_sided:
-        matmul(plan, top, conjugated(plan, rotations).transpose(), spare)
+        matmul(plan, top, conjugated(plan, rotations).transpose(), half_way)
 
 
 def play_round(plan: Plan, work: View, unsettled: View, turn: k.Late, one_sided: bool) -> None:

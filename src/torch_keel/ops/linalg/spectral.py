@@ -31,6 +31,7 @@ def _diagonalise(op: str, one_sided: bool) -> Any:
     converge = operation(jacobi.converge, f"{op}.small")
     play_round = operation(jacobi.play_round, f"{op}.round", late=["turn"])
     restart = operation(jacobi.restart, f"{op}.restart")
+    orthogonalise = operation(jacobi.orthogonalise, f"{op}.orthogonalise")
 
     def sweep_until_settled(work: Tensor, turns: int) -> None:
         for _ in range(jacobi.MOST_SWEEPS):
@@ -49,6 +50,7 @@ def _diagonalise(op: str, one_sided: bool) -> Any:
         sweep_until_settled(work, turns)
         restart(work, original, one_sided)
         sweep_until_settled(work, turns)
+        orthogonalise(work)
 
     return run
 
