@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from harness import same_as_cpu
+
+CLOSE = {"rtol": 1e-5, "atol": 1e-5}
+
+
+@pytest.mark.parametrize("length", [1, 8, 60, 97, 4096, 5003])
+def test_any_length(length):
+    x = torch.randn(3, length, dtype=torch.cfloat)
+    same_as_cpu(torch.fft.fft, x, norm="ortho", **CLOSE)
+    same_as_cpu(torch.fft.ifft, x, norm="ortho", **CLOSE)
+
+
+@pytest.mark.parametrize("length", [8, 17])
+def test_real_signals_and_their_gradients(length):
+    same_as_cpu(torch.fft.rfft2, torch.randn(4, length, requires_grad=True), **CLOSE)
+    same_as_cpu(torch.fft.irfft, torch.randn(3, 9, dtype=torch.cfloat, requires_grad=True), length, **CLOSE)
+
+
+def test_along_an_outer_axis():
+    same_as_cpu(torch.fft.fft, torch.randn(8, 3, 5, dtype=torch.cfloat), dim=0, strides=True, **CLOSE)
+
+
+def test_float64_is_not_narrowed():
+    same_as_cpu(torch.fft.fft, torch.randn(2, 19, dtype=torch.cdouble), rtol=1e-13, atol=1e-13)

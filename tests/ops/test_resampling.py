@@ -1,0 +1,110 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from harness import same_as_cpu
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def image(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "replicate"])
+@pytest.mark.parametrize("shape, pads", [((3, 5), (4, 2)), ((2, 3, 5, 6), (3, -2, -1, 4)), ((2, 3, 4, 3), (2,) * 6)])
+def test_pad(mode, shape, pads):
+    same_as_cpu(F.pad, image(*shape), pads, mode, strides=True)
+
+
+def test_a_single_column_is_replicated():
+    same_as_cpu(F.pad, image(2, 3, 1), (3, 2), "replicate")
+
+
+@pytest.mark.parametrize("size", [(11, 17), (3, 2), (1, 40)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "nearest"},
+        {"mode": "nearest-exact"},
+        {"mode": "bilinear"},
+        {"mode": "bicubic", "align_corners": True},
+        {"mode": "bilinear", "antialias": True},
+        {"mode": "bicubic", "antialias": True},
+    ],
+    ids=str,
+)
+def test_interpolate(size, options):
+    same_as_cpu(F.interpolate, image(2, 3, 7, 9), size, **options, **CLOSE)
+
+
+def test_interpolate_keeps_channels_last_and_the_given_factor():
+    x = image(2, 4, 5, 5, 3).detach().contiguous(memory_format=torch.channels_last_3d).requires_grad_()
+    same_as_cpu(F.interpolate, x, scale_factor=1.7, mode="trilinear", strides=True, **CLOSE)
+
+
+def test_one_pixel_gathers_more_gradients_than_a_loop_may_hold():
+    same_as_cpu(F.interpolate, image(1, 1, 1), 70_000, mode="linear", rtol=1e-3, atol=1e-2)
+
+
+def test_bytes_are_within_one_level():
+    x = torch.randint(256, (1, 3, 20, 20), dtype=torch.uint8)
+    same_as_cpu(F.interpolate, x, (7, 9), mode="bilinear", antialias=True, rtol=0, atol=1)
+
+
+@pytest.mark.parametrize(
+    "mode, padding, corners",
+    [("bilinear", "zeros", False), ("nearest", "border", True), ("bicubic", "reflection", False)],
+)
+def test_grid_sample(mode, padding, corners):
+    same_as_cpu(F.grid_sample, image(2, 3, 5, 6), image(2, 4, 7, 2), mode, padding, corners, **CLOSE)
+
+
+def test_grid_sample_of_volumes_with_a_deterministic_gradient():
+    torch.use_deterministic_algorithms(True)
+    try:
+        same_as_cpu(F.grid_sample, image(2, 2, 3, 4, 5), image(2, 3, 2, 4, 3), "bilinear", "reflection", True, **CLOSE)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_wild_grid_reads_nothing_outside_the_image():
+    grid = torch.tensor([1e30, -1e30, float("inf"), float("nan"), 3e9, 0]).view(1, 1, 3, 2)
+    same_as_cpu(F.grid_sample, torch.randn(1, 2, 4, 4), grid, "nearest", "zeros", False)
+
+
+def test_unfold_and_fold():
+    same_as_cpu(F.unfold, image(2, 3, 9, 8), (3, 2), (2, 1), (1, 2), (2, 3))
+    same_as_cpu(F.fold, image(12, 16), (5, 5), 2)
+    same_as_cpu(torch.Tensor.unfold, image(3, 20, 2), 1, 7, 3)
+
+
+def test_uneven_max_pooling():
+    same_as_cpu(F.adaptive_max_pool2d, image(2, 3, 10, 7), (4, 9), return_indices=True)
+    same_as_cpu(F.adaptive_max_pool3d, torch.full((2, 4, 4, 4), float("nan")), 2, return_indices=True)
+    samples = torch.rand(2, 3, 2)
+    same_as_cpu(F.fractional_max_pool2d, image(2, 3, 11, 9), (3, 2), (5, 4), None, True, _random_samples=samples)
+
+
+def test_unpool():
+    values, indices = F.max_pool2d(torch.randn(2, 3, 6, 6), 2, return_indices=True)
+    same_as_cpu(F.max_unpool2d, values.requires_grad_(), indices, 2)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        F.max_unpool2d(values.to("keel"), (indices + 36).to("keel"), 2).cpu()
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        lambda x: F.pad(x, (4, 0, 0, 0), "reflect"),
+        lambda x: F.pad(x, (-5, 2)),
+        lambda x: F.interpolate(x, (0, 3)),
+        lambda x: F.interpolate(x.long(), 3, mode="bilinear"),
+        lambda x: F.unfold(x, 5),
+        lambda x: F.grid_sample(x, x, align_corners=True),
+    ],
+)
+def test_bad_geometry_raises_as_on_the_cpu(bad):
+    for device in ("cpu", "keel"):
+        with pytest.raises(RuntimeError):
+            bad(torch.ones(1, 1, 4, 4, device=device))
