@@ -31,6 +31,7 @@ def _singular(result, *_, **__):
 UNIQUE_PART = {
     "topk": _chosen,
     "kthvalue": _chosen,
+    "mode": lambda result, x, *args, **kwargs: _chosen(result, x, None, *args, **kwargs),
     "linalg.eigh": _magnitudes,
     "linalg.svd": _singular,
     "svd": _singular,

@@ -176,6 +176,14 @@ class Parity(Reducer):
         return (a[0] ^ b[0],)
 
 
+def average(total: Any, count: Any) -> Any:
+    """Exact where it can be, which the device's own division is not."""
+    count = k.cast(count, total.type.real)
+    if isinstance(total, k.Complex):
+        return k.Complex(maths.divide(total.real, count), maths.divide(total.imag, count))
+    return maths.divide(total, count)
+
+
 def inner(a: Any, b: Any) -> Any:
     """The real part of a times the conjugate of b."""
     return a.real * b.real + a.imag * b.imag if isinstance(a, k.Complex) else a * b

@@ -9,7 +9,7 @@ from torch_keel import lang as k
 from torch_keel.kernels.elementwise import as_bits, fill, for_each, generate
 from torch_keel.kernels.layout import Strided, divisors, unravel
 from torch_keel.kernels.reduce import fold
-from torch_keel.kernels.reducers import Sum
+from torch_keel.kernels.reducers import Sum, average
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
@@ -44,13 +44,13 @@ def _sample(_: Any, position: Any, sizes: Any, scores: Strided, labels: _Labels)
 
 
 def _mean(total: Any, weight: Any) -> tuple[Any, Any]:
-    return total / weight, weight
+    return average(total, weight), weight
 
 
 def _slope(at: Any, out: Strided, grad: Strided, total: Any, labels: _Labels) -> None:
     place, counts, weight = labels.read(at)
     with k.when(counts):
-        slope = -grad.get(at) if total is None else -grad.get(at) / total[0]
+        slope = -grad.get(at) if total is None else average(-grad.get(at), total[0])
         out.put(place, slope * k.cast(weight, slope.type))
 
 

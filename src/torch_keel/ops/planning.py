@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from itertools import repeat
+from operator import attrgetter, ne
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +23,7 @@ from torch_keel.runtime.view import View
 Planner = TypeVar("Planner", bound=Callable[..., Any])
 
 _MOST_WEIGHT = 100_000  # operands and steps in all cached plans; past it, start afresh
+_LONG_LIST = 32
 _NUMBERS = (float, int, bool, complex)
 _plans: dict[tuple[Any, ...], tuple[Device, Plan, Any]] = {}
 _weight = 0
@@ -123,6 +126,8 @@ def _scan(
             key.append(tuple(arg))
             return
         key.append(len(arg))
+        if len(arg) >= _LONG_LIST and _scan_tensors(arg, key, storages, offsets):
+            return
         for each in arg:
             if isinstance(each, Tensor) and (storage := by_number.get((pointer := each.data_ptr()) >> OFFSET_BITS)):
                 storages.append(storage)
@@ -141,6 +146,24 @@ def _scan(
         key += (arg.device, arg.dim(), arg.dtype)
         if late and arg.is_cpu and not arg.dim():
             numbers.append(arg.item())
+
+
+def _scan_tensors(arg: Sequence[Any], key: list[Any], storages: list[Storage], offsets: list[int]) -> bool:
+    """A list of Keel's tensors, a property at a time so that the loops run in C. False for any other list."""
+    if not isinstance(arg[0], Tensor) or not all(issubclass(kind, Tensor) for kind in set(map(type, arg))):
+        return False
+    pointers = list(map(Tensor.data_ptr, arg))
+    try:
+        found = [by_number[pointer >> OFFSET_BITS] for pointer in pointers]
+    except KeyError:
+        return False
+    storages += found
+    offsets += [pointer & OFFSET_MASK for pointer in pointers]
+    key += (bytes([pointer & 15 for pointer in pointers]), tuple([storage.device for storage in found]))
+    for read in (attrgetter("shape"), Tensor.stride, attrgetter("dtype")):
+        first = read(arg[0])
+        key.append(tuple(map(read, arg)) if any(map(ne, map(read, arg), repeat(first))) else first)
+    return True
 
 
 class _New:

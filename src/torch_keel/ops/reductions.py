@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_keel import lang as k
 from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import ArgExtreme, Bounds, Extreme, Parity, Product, Sum
+from torch_keel.kernels.reducers import ArgExtreme, Bounds, Extreme, Parity, Product, Sum, average
 from torch_keel.ops import inference
 from torch_keel.ops.dtypes import element_of
 from torch_keel.ops.layouts import wrap_axis
@@ -83,15 +83,11 @@ def nansum(plan: Plan, x: View, dim: Any = None, keepdim: bool = False, *, dtype
     return out
 
 
-def _mean(total: Any, count: Any) -> Any:
-    return total / count
-
-
 @planned("mean", "mean.dim")
 def mean(plan: Plan, x: View, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> View:
     out, axes = _prepare(plan, aten.mean.dim, x, dim, keepdim, dtype=dtype)
     type_ = out.element.type
-    reduce(plan, Sum(type_), [out], [x], axes, finish=_mean, args=[k.Scalar(length_of(x, axes), type_.real)])
+    reduce(plan, Sum(type_), [out], [x], axes, finish=average, args=[k.Scalar(length_of(x, axes), type_.real)])
     return out
 
 

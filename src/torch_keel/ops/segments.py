@@ -8,7 +8,7 @@ from typing import Any
 from torch_keel import lang as k
 from torch_keel.kernels.elementwise import fill, for_each, generate, reshaped
 from torch_keel.kernels.layout import Strided
-from torch_keel.kernels.reducers import Reducer, Sum
+from torch_keel.kernels.reducers import Reducer, Sum, average
 from torch_keel.kernels.scan import scan
 from torch_keel.kernels.scatter import reducer_for
 from torch_keel.kernels.search import bisect_cost
@@ -64,7 +64,7 @@ def _result(at: Any, state: Any, data: Strided, reducer: Reducer, initial: Any, 
     if mean_of is None:
         return total
     size = _size(mean_of, at)
-    return k.where(size > 0, total / k.cast(size, total.type), math.nan if initial is None else initial)
+    return k.where(size > 0, average(total, size), math.nan if initial is None else initial)
 
 
 @planned("segment_reduce")

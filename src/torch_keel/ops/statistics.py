@@ -62,11 +62,12 @@ def _root(total: Any, order: Any) -> Any:
 
 
 def vector_norm(plan: Plan, out: View, x: View, order: float, axes: Any) -> View:
-    real = out.element.type
+    real, length = out.element.type, length_of(x, axes)
+    order = 1 if order and length == 1 else order  # a lone item's power could overflow, to no purpose
     type_ = real if not x.element.part else k.c64 if real is k.f32 else k.c128
     kind = {0: "count", 1: "sizes", 2: "squares", math.inf: "sizes", -math.inf: "sizes"}.get(order)
     power = kind or k.Scalar(order, real)
-    reducer = Extreme(real, order > 0) if math.isinf(order) and length_of(x, axes) else Sum(real)
+    reducer = Extreme(real, order > 0) if math.isinf(order) and length else Sum(real)
     finish = _root if kind in (None, "squares") else None
     reduce(plan, reducer, [out], [x, type_, power], axes, _power, finish, [power] if finish else [], 8 if kind else 96)
     return out

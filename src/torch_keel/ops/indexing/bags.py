@@ -9,7 +9,7 @@ from torch_keel.kernels.elementwise import as_bits, elementwise, fill, generate
 from torch_keel.kernels.layout import Strided
 from torch_keel.kernels.lookup import Lookup, Places, Rule
 from torch_keel.kernels.reduce import fold
-from torch_keel.kernels.reducers import ArgExtreme, Sum
+from torch_keel.kernels.reducers import ArgExtreme, Sum, average
 from torch_keel.kernels.scatter import accumulate
 from torch_keel.kernels.search import bisect_cost
 from torch_keel.kernels.segments import Segments, checked_offsets, reduce_segments
@@ -50,7 +50,7 @@ def _total(at: Any, state: Any, *_: Any) -> Any:
 
 
 def _mean(at: Any, state: Any, words: _Words, sizes: Strided, indices: Strided) -> Any:
-    return state[0] / k.cast(k.greatest(sizes.get([at[1]]), 1), state[0].type)
+    return average(state[0], k.greatest(sizes.get([at[1]]), 1))
 
 
 def _largest(at: Any, state: Any, words: _Words, sizes: Strided, indices: Strided) -> tuple[Any, Any]:

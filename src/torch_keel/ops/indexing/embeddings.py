@@ -9,6 +9,7 @@ import torch
 from torch_keel import lang as k
 from torch_keel.kernels.elementwise import as_bits, elementwise, fill, reshaped
 from torch_keel.kernels.lookup import Lookup, Rule, gather
+from torch_keel.kernels.reducers import average
 from torch_keel.kernels.scatter import accumulate, store
 from torch_keel.ops.indexing.checks import must_repeat, rehearse
 from torch_keel.ops.planning import planned
@@ -27,7 +28,7 @@ def embedding(plan: Plan, weight: View, indices: View, *gradient_options: Any) -
 
 
 def _per_use(total: Any, uses: Any) -> Any:
-    return total / k.cast(k.greatest(uses, 1), total.type.real)
+    return average(total, k.greatest(uses, 1))
 
 
 @planned("embedding_dense_backward", state=must_repeat)

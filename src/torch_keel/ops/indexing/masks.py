@@ -111,7 +111,7 @@ def masked_scatter_(plan: Plan, x: View, mask: View, source: View) -> View:
     overlap.refuse_self_overlap(x)
     if mask.element is not k.bool8 or source.element is not x.element:
         raise RuntimeError(
-            f"masked_scatter: expected a bool mask and a source of {x.element}, but got {mask.element} and {source.element}"
+            f"masked_scatter: needs a bool mask and a {x.element} source, but got {mask.element} and {source.element}"
         )
     if broadcast(x.shape, mask.shape) != x.shape:
         raise RuntimeError(f"masked_scatter: a mask of shape {list(mask.shape)} does not expand to {list(x.shape)}")

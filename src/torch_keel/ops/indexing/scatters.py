@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_keel import lang as k
 from torch_keel.kernels.elementwise import copy, elementwise, fill, reshaped
 from torch_keel.kernels.lookup import Lookup, Rule
+from torch_keel.kernels.reducers import average
 from torch_keel.kernels.scatter import accumulate, store
 from torch_keel.lang import maths
 from torch_keel.ops import overlap, registry
@@ -73,7 +74,7 @@ def _mean(total: Any, count: Any) -> Any:
     count = k.greatest(count, 1)
     if total.type.is_integer:
         return maths.floor_divide(total, k.cast(count, total.type))
-    return k.where(count == 1, total, total / k.cast(count, total.type.real))
+    return average(total, count)
 
 
 def _reduce(plan: Plan, lookup: Lookup, source: Any, op: str, include_self: bool) -> None:
@@ -123,7 +124,7 @@ def _by_slice(
         others = [size for i, size in enumerate(source.shape) if i != axis]
         if others == [size for i, size in enumerate(lookup.shape) if i != axis]:
             raise miscount(
-                f"{name}(): Number of indices ({index.numel}) should be equal to source.size(dim) ({source.shape[axis]})"
+                f"{name}(): Number of indices ({index.numel}) should equal source.size(dim) ({source.shape[axis]})"
             )
         raise RuntimeError(
             f"{name}(): source tensor shape must match self tensor shape, excluding the specified dimension. "
