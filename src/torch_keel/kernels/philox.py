@@ -36,9 +36,13 @@ def block(key: Any, counter: Any, draw: Any = 0, stream: Any = 0) -> list[Any]:
 
 def word(key: Any, index: Any, draw: Any = 0) -> Any:
     """Element `index`'s u32. Four neighbours share `block(key, index // 4)`: take that where you want them all."""
-    a, b, c, d = block(key, index >> 2, draw)
-    odd = index & 1 == 1
-    return k.where(index & 2 == 2, k.where(odd, d, c), k.where(odd, b, a))
+    return pick(block(key, index >> 2, draw), index & 3)
+
+
+def pick(words: list[Any], place: Any) -> Any:
+    a, b, c, d = words
+    odd = place & 1 == 1
+    return k.where(place >= 2, k.where(odd, d, c), k.where(odd, b, a))
 
 
 def uniform(bits: Any) -> Any:

@@ -17,6 +17,7 @@ AT_IMPORT = (
     "lazy_bits",
     "lazy_clone",
     "nested_encoder",
+    "optimizers",
     "pinned_memory",
     "process_group",
     "record_stream",

@@ -124,6 +124,17 @@ def log1p(x: Any) -> Any:
     return cases(u == 1, x, (u > 0) & (u < 2.0 ** digits(x)), log(u) + lost / u, log(u))
 
 
+def log1p_bend(x: Any) -> Any:
+    """log1p(x) - x, for |x| < 0.29."""
+    s = x / (2 + x)
+    return s * (_atanh_tail(s, 1) - x)
+
+
+def expm1_bend(x: Any) -> Any:
+    """expm1(x) - x, for |x| < 0.34."""
+    return x * x * _curve(x)
+
+
 def _long_log(x: Any) -> tuple[Any, Any]:
     """log |x| in two parts, with about seven more bits than one float has."""
     e, f = _log_parts(x)

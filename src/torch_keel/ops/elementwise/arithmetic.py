@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from torch_keel import lang as k
 from torch_keel.lang import maths
 from torch_keel.ops.dtypes import DTYPES
-from torch_keel.ops.elementwise.definitions import define
+from torch_keel.ops.elementwise.definitions import DEFINITIONS, define
 from torch_keel.ops.elementwise.operands import constant
 
 
@@ -83,6 +84,7 @@ def _pow(x: Any, y: Any) -> Any:
 
 
 define("pow", _pow, cost=150, special=_POWERS, suspect=lambda number: number < 0)
+DEFINITIONS[torch.ops.aten.pow.Scalar] = replace(DEFINITIONS[torch.ops.aten.pow.Scalar], contiguous=True)
 
 
 def _whole(name: str) -> Callable[[Any], Any]:
