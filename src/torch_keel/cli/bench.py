@@ -13,16 +13,18 @@ from tqdm import tqdm
 from torch_keel.cli import children
 from torch_keel.cli.arguments import positive
 from torch_keel.cli.workloads.catalogue import WORKLOADS
+from torch_keel.cli.workloads.linalg import LINALG
 from torch_keel.frontend import NAME, api
 
 # The workloads are loaded as a package of their own, because importing torch_keel would break CUDA's backward pass.
 _CHILD = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from workloads.timing import main; main()"
+_CHOICES = ", ".join([*WORKLOADS, "linalg"])
 
 
 def _workloads(text: str) -> list[str]:
-    names = text.split(",")
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        raise argparse.ArgumentTypeError(f"no workload is called {unknown[0]!r}. Choose from {', '.join(WORKLOADS)}")
+    names = [each for name in text.split(",") for each in (LINALG if name == "linalg" else [name])]
+    if unknown := [name for name in names if name not in WORKLOADS | LINALG]:
+        raise argparse.ArgumentTypeError(f"no workload is called {unknown[0]!r}. Choose from {_CHOICES}")
     return names
 
 
@@ -34,7 +36,7 @@ def _devices(text: str) -> list[str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--only", type=_workloads, default=list(WORKLOADS), help=f"some of {', '.join(WORKLOADS)}")
+    parser.add_argument("--only", type=_workloads, default=list(WORKLOADS), help=f"some of {_CHOICES}")
     parser.add_argument("--devices", type=_devices, help="default: keel,cpu, and cuda if there is one")
     parser.add_argument("--size", choices=["full", "small"], help="default: small on a software driver, else full")
     parser.add_argument("--compile", action="store_true", help="run the models through torch.compile")

@@ -10,6 +10,7 @@ import time
 import torch
 
 from .catalogue import WORKLOADS, Setup, Step
+from .linalg import LINALG
 
 SECONDS = 1.5  # of warming up at most, and then of timing at least
 WARM_UPS, FEWEST_RUNS, MOST_RUNS = 3, 3, 50
@@ -44,7 +45,7 @@ def main() -> None:
         if setup.compile:
             torch.compiler.reset()
         try:
-            line = json.dumps(measure(WORKLOADS[name](setup)))
+            line = json.dumps(measure((WORKLOADS | LINALG)[name](setup)))
         except Exception as error:
             line = json.dumps({"error": f"{type(error).__name__}: {error}".splitlines()[0]})
         print(line, flush=True)

@@ -1,0 +1,21 @@
+from dataclasses import replace
+
+import pytest
+
+from torch_keel.ops import planning
+from torch_keel.runtime.plan import Plan
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """Plans choose what they would for a real GPU, such as keeping tiny matrices in registers."""
+    build = Plan.__init__
+
+    def init(plan, *args, **kwargs):
+        build(plan, *args, **kwargs)
+        plan.target = replace(plan.target, emulated=False)
+
+    monkeypatch.setattr(Plan, "__init__", init)
+    planning.forget_plans()
+    yield
+    planning.forget_plans()
