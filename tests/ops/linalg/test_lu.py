@@ -1,9 +1,9 @@
 import pytest
 import torch
-from matrices import as_good_as_cpu, distance, hard_matrices, residual
 from torch import linalg
 
 from harness import same_as_cpu
+from matrices import as_good_as_cpu, distance, hard_matrices, residual
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from matrices import as_good_as_cpu, distance, from_orthogonal, hard_matrices
 from torch import linalg
 
 from harness import same_as_cpu
+from matrices import as_good_as_cpu, distance, from_orthogonal, hard_matrices
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-3}
 

@@ -62,7 +62,7 @@ def _factor_in_place(plan: Plan, a: View) -> None:
     n = a.shape[-1]
     if _in_one_kernel(plan, a, a, None):
         return
-    for start, stop in panels(n, whole=True):
+    for start, stop in panels(n, halve=True):
         own, rest = (start, stop), (stop, n)
         _factor_in_place(plan, corner := block(a, own, own))
         if stop < n:

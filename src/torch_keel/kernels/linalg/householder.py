@@ -149,7 +149,7 @@ def factor(plan: Plan, a: View, taus: View) -> None:
     elif n == 1:
         _factor_column(plan, a, taus)
     else:
-        for start, stop in panels(min(m, n), whole=n <= m):
+        for start, stop in panels(min(m, n), halve=n <= m):
             panel, own = block(a, (start, m), (start, stop)), taus.narrow(1, start, stop - start)
             factor(plan, panel, own)
             multiply(plan, block(a, (start, m), (stop, n)), panel, own, adjoint=True)

@@ -134,7 +134,7 @@ def _factor_in_place(plan: Plan, a: View, pivots: View, first: int, pivoting: bo
     if n == 1:
         _factor_column(plan, a, pivots, first, pivoting)
         return
-    for start, stop in panels(min(m, n), whole=n <= m):
+    for start, stop in panels(min(m, n), halve=n <= m):
         own, below, right = (start, stop), (stop, m), (stop, n)
         chosen = pivots.narrow(-1, start, stop - start)
         _factor_in_place(plan, block(a, (start, m), own), chosen, first + start, pivoting)

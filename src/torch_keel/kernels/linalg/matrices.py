@@ -65,9 +65,11 @@ def diagonal(view: View) -> View:
     return view.restride((*view.shape[:-2], min(view.shape[-2:])), (*batch, row + column))
 
 
-def panels(length: int, whole: bool) -> list[tuple[int, int]]:
-    """Ranges that cover a length. If they are to be the `whole` matrix's columns, there are at least two."""
-    step = _WIDE_PANEL if length > 8 * _WIDE_PANEL else PANEL if length > PANEL or not whole else -(-length // 2)
+def panels(length: int, halve: bool = False, wide: bool = True) -> list[tuple[int, int]]:
+    """Ranges that cover a length. With `halve`, one that would be a single panel becomes two."""
+    step = _WIDE_PANEL if wide and length > 8 * _WIDE_PANEL else PANEL
+    if halve and length <= PANEL:
+        step = -(-length // 2)
     return [(start, min(start + step, length)) for start in range(0, length, step)]
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.elementwise import for_each
-from torch_keel.kernels.layout import ceil_div
-from torch_keel.kernels.linalg.matrices import PANEL, Matrices, Matrix, block, count_of, flag, subtract_product
+from torch_keel.kernels.linalg.matrices import PANEL, Matrices, Matrix, block, count_of, flag, panels, subtract_product
 from torch_keel.kernels.linalg.numbers import quotient
 from torch_keel.kernels.linalg.seating import capacity
 from torch_keel.kernels.linalg.team import steps
@@ -42,12 +41,11 @@ def solve_triangular(plan: Plan, a: View, b: View, upper: bool, unit: bool = Fal
         args = Matrices.of(a), Matrices.of(b), n, flag(upper), flag(unit), k.Const(room)
         for_each(plan, _substitute, (count_of(b), columns), *args, cost=n * (2 * room + 8))
         return b
-    middle = ceil_div(n, 2 * PANEL) * PANEL
-    first, second = ((middle, n), (0, middle)) if upper else ((0, middle), (middle, n))
-    known, rest = block(b, first, (0, columns)), block(b, second, (0, columns))
-    solve_triangular(plan, block(a, first, first), known, upper, unit)
-    subtract_product(plan, rest, block(a, second, first), known)
-    solve_triangular(plan, block(a, second, second), rest, upper, unit)
+    ranges = panels(n, wide=columns > PANEL)
+    for own in reversed(ranges) if upper else ranges:
+        known = solve_triangular(plan, block(a, own, own), block(b, own, (0, columns)), upper, unit)
+        rest = (0, own[0]) if upper else (own[1], n)
+        subtract_product(plan, block(b, rest, (0, columns)), block(a, rest, own), known)
     return b
 
 
