@@ -6,13 +6,14 @@ import math
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise, generate
+from torch_keel.kernels.elementwise import elementwise, for_each, generate
 from torch_keel.kernels.layout import divisors, dot, unravel
 from torch_keel.kernels.matmul import matmul
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import Shape, View, dense_strides, merged
 
 PANEL = 32  # columns in a step of a blocked algorithm
+_THIN = 4  # columns
 _WIDE_PANEL = 256  # with more than eight of these, the updates are deep enough not to wait for memory
 
 
@@ -87,8 +88,19 @@ def conjugated(plan: Plan, view: View) -> View:
     return result
 
 
+def _subtract_row_product(at: Any, target: Any, a: Any, b: Any, depth: Any) -> None:
+    (c, a, b), (j, i) = (each.at(at[0]) for each in (target, a, b)), at[1:]
+    terms = [k.where(p < depth, a[i, k.least(p, depth - 1)] * b[k.least(p, depth - 1), j], 0.0) for p in range(PANEL)]
+    c[i, j] -= sum(terms[1:], terms[0])
+
+
 def subtract_product(plan: Plan, target: View, a: View, b: View) -> None:
-    if target.numel:
+    """All three have one batch shape."""
+    (m, n), depth = target.shape[-2:], a.shape[-1]
+    if n <= _THIN and 0 < depth <= PANEL:  # a solve makes many of these: each is one launch, with no scratch
+        args = map(Matrices.of, (target, a, b))
+        for_each(plan, _subtract_row_product, (count_of(target), n, m), *args, depth, cost=3 * PANEL)
+    elif target.numel:
         matmul(plan, target, a, b, alpha=-1, addend=target)
 
 

@@ -66,4 +66,6 @@ def lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | Non
         values = values if driver == "gelsy" else found
     if m > n and driver != "gelsy" and (driver == "gels" or (rank == n).all()):
         residuals = (a @ x - b).abs().square().sum(-2)
+    # As LAPACK leaves it: by columns, at the top of a matrix that also had room for b.
+    x = x.new_empty((*x.shape[:-2], x.shape[-1], max(m, n))).mT[..., :n, :].copy_(x)
     return x[..., 0] if vector else x, residuals, rank, values

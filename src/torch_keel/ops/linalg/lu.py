@@ -47,7 +47,7 @@ def _is_transposed(name: str, a: View) -> bool:
 
 
 def _new_solution(plan: Plan, shape: Shape, element: k.Element, left: bool) -> View:
-    return column_major(plan, shape, element) if left else plan.empty(shape, element)
+    return column_major(plan, shape, element) if left and len(shape) > 1 else plan.empty(shape, element)
 
 
 def _plan_factor(plan: Plan, a: View, pivot: bool) -> tuple[View, ...]:
@@ -63,16 +63,16 @@ def _plan_solve(plan: Plan, a: View, b: View, left: bool, keep: bool) -> tuple[V
         left or not vector, "linalg.solve: Vector broadcasting of the left hand side is not supported for left=False"
     )
     b = b.unsqueeze(-1) if vector else b
-    result = _new_solution(plan, checks.system("linalg.solve", a, b, left), a.element, left)
-    info = new_info(plan, a)
-    x, b = (result, b) if left else (result.transpose(), b.transpose())
+    shape, info = checks.system("linalg.solve", a, b, left), new_info(plan, a)
+    result = _new_solution(plan, shape[:-1] if vector else shape, a.element, left)
+    x, b = (result.unsqueeze(-1) if vector else result, b) if left else (result.transpose(), b.transpose())
     transposed = _is_transposed("solve", a) if keep else not left
     if transposed != left:
         kept = lu.solve(plan, x, a.transpose() if transposed else a, b, info, keep)
     else:
         kept = lu.factor(plan, a.transpose() if transposed else a, info)
         lu.substitute(plan, *kept, copy(plan, x, b), transposed=True)
-    return result.select(-1, 0) if vector else result, *kept, info
+    return result, *kept, info
 
 
 def _plan_inverse(plan: Plan, a: View) -> tuple[View, View]:
