@@ -39,6 +39,12 @@ def test_layouts():
     same_as_cpu(lambda x, y: x[1:, :, ::3].copy_(y), x, torch.arange(12))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_large_transposes(dtype):
+    x = torch.randn(3, 24, 16, 20).to(dtype)
+    same_as_cpu(lambda x: (x.contiguous(memory_format=torch.channels_last), x.view(72, 320).t().contiguous()), x)
+
+
 def test_lazy_conjugates():
     z = torch.randn(5, 3, dtype=torch.complex64)
     same_as_cpu(lambda z: (z.conj(), z.mH.contiguous(), z.conj().imag, z.clone().conj().copy_(z)), z)

@@ -77,9 +77,43 @@ def as_bits(view: View) -> View:
 def copy(plan: Plan, target: View, source: View) -> View:
     """Broadcasts and converts."""
     source = source.expand(target.shape)
-    same = source.element is target.element
-    elementwise(plan, _same, [as_bits(target) if same else target], [as_bits(source) if same else source], cost=0)
+    to, of = (as_bits(target), as_bits(source)) if source.element is target.element else (target, source)
+    if not _transpose(plan, to, of):
+        elementwise(plan, _same, [to], [of], cost=0)
     return target
+
+
+def _transposed_block(at: Any, target: Strided, source: Strided, width: int) -> None:
+    rows = [source.buffer.load(source.offset([*at, i]), width) for i in range(width)]
+    for i, column in enumerate(zip(*rows)):
+        target.buffer.store(target.offset([*at, i]), column)
+
+
+def _transpose(plan: Plan, target: View, source: View) -> bool:
+    """Where the two run along different axes, an invocation turns a square block over, so that both sides use vectors."""
+    if target.numel < 8 * VECTOR_FROM:
+        return False
+    to, of = target.permute(target.order), source.permute(target.order)
+    shape, strides = merged(to.shape, to.strides, of.strides)
+    if 1 not in strides[1][:-1]:
+        return False
+    across = strides[1].index(1)
+    to, of = (view.restride(shape, each).movedim(across, -2) for view, each in zip((target, source), strides))
+    width = min(to.width(-1, 8), of.width(-2, 8))
+    if width < 4:
+        return False
+    # Neighbouring invocations take a few blocks along the target's axis, then go on along the source's.
+    *outer, rows, columns = to.shape
+    near = math.gcd(4, columns // width)
+    cut = [
+        v.unflatten(-1, (columns // width // near, near, width)).unflatten(-4, (rows // width, width)) for v in (to, of)
+    ]
+    n = len(outer)
+    to, of = (view.permute([*range(n), n + 2, n, n + 3, last]) for view, last in zip(cut, (n + 1, n + 4)))
+    whole = [Strided(view, blocks.strides) for view, blocks in zip(cut, (to, of))]
+    for_each(plan, _transposed_block, to.shape[:-1], *whole, k.Const(width), cost=width * width)
+    plan.overwrote(target)
+    return True
 
 
 def fill(plan: Plan, target: View, value: Any) -> View:

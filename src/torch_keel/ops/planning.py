@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from itertools import repeat
 from operator import attrgetter, ne
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from torch_keel import lang as k
 from torch_keel.ops import overlap, registry, tensors
 from torch_keel.ops.dtypes import DTYPES, element_of
+from torch_keel.ops.maker import Maker
 from torch_keel.ops.tensors import OFFSET_BITS, OFFSET_MASK, wrap
 from torch_keel.runtime import devices
 from torch_keel.runtime.device import Device
@@ -73,13 +76,17 @@ def operation(
         for arg in args:
             # The common cases of `_scan`, in line: this loop is on every op's path.
             kind = type(arg)
-            if kind is Tensor and (storage := by_number.get((pointer := arg.data_ptr()) >> OFFSET_BITS)):
+            if (kind is Tensor or kind is Parameter) and (
+                storage := by_number.get((pointer := arg.data_ptr()) >> OFFSET_BITS)
+            ):
                 storages.append(storage)
                 offsets.append(pointer & OFFSET_MASK)
                 key += (arg.shape, arg.stride(), arg.dtype, pointer & 15, storage.device)
             elif kind is float and place in is_late:
                 numbers.append(arg)
                 key.append(float)
+            elif kind is list and arg and type(arg[0]) is int and place not in is_late:
+                key.append(tuple(arg))
             else:
                 _scan(arg, place in is_late, key, storages, offsets, numbers)
             place += 1
@@ -104,7 +111,7 @@ def operation(
         device, plan, results = entry
         device.run(plan, storages, offsets, numbers)
         if type(results) is _New:
-            return wrap(storages[results.slot], results.shape, results.strides, results.dtype, results.offset)
+            return results.make(storages[results.slot])
         return _results(results, storages, args, kwargs)
 
     call.planner, call.late, call.state = planner, is_late, state  # type: ignore[attr-defined]
@@ -167,9 +174,14 @@ def _scan_tensors(arg: Sequence[Any], key: list[Any], storages: list[Storage], o
 
 
 class _New:
-    def __init__(self, view: View) -> None:
-        self.slot, self.shape, self.strides = view.slot, view.shape, view.strides
-        self.dtype, self.offset = DTYPES[view.element], view.offset // view.element.size
+    def __init__(self, view: View, plan: Plan, index: int) -> None:
+        self.slot, dtype = view.slot, DTYPES[view.element]
+        self.make: Callable[[Storage], Tensor]
+        if Maker.suits(view.shape, dtype) and view.span == plan.allocations[view.slot - plan.operands]:
+            self.make = Maker(view.shape, view.strides, dtype, index).make
+        else:
+            offset = view.offset // view.element.size
+            self.make = partial(wrap, shape=view.shape, strides=view.strides, dtype=dtype, offset=offset)
 
 
 class _Given:
@@ -214,7 +226,7 @@ def _build(
             return _Given(paths[id(result)])
         assert result.slot in plan.scratch, f"{label}: a result is an argument itself, or has new memory of its own"
         plan.keep(result)
-        return _New(result)
+        return _New(result, plan, device.index)
 
     given = [symbol(arg, (i,)) for i, arg in enumerate(args)]
     named = {word: symbol(arg, (word,)) for word, arg in kwargs.items()}
@@ -224,7 +236,7 @@ def _build(
 def _results(recipe: Any, storages: list[Storage], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     kind = type(recipe)
     if kind is _New:
-        return wrap(storages[recipe.slot], recipe.shape, recipe.strides, recipe.dtype, recipe.offset)
+        return recipe.make(storages[recipe.slot])
     if kind is _Given:
         first, *rest = recipe.path
         found = kwargs[first] if isinstance(first, str) else args[first]

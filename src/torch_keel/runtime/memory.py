@@ -124,7 +124,12 @@ class Memory:
         storage.address = block.address if plain else None
 
     def free(self, storage: Storage) -> None:
-        if storage.blocks:
+        if storage.address is not None:  # `_give_back` for one block, in line: this is on every op's path
+            block = storage.blocks.pop()
+            block.used, block.owner, storage.address = storage.used, None, None
+            self.allocated -= block.size
+            block.slab.pool.recent[block.size].append(block)
+        elif storage.blocks:
             self.allocated -= -(-storage.nbytes // GRAIN) * GRAIN or GRAIN
             self._give_back(storage)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -44,7 +45,8 @@ class Pool:
         self.place = place
         self.slabs: list[Slab] = []
         self.reserved = 0
-        self.recent: dict[int, list[Block]] = {}  # freed, but not yet joined: a training loop asks for them again
+        # Freed, but not yet joined: a training loop asks for the same sizes again.
+        self.recent: defaultdict[int, list[Block]] = defaultdict(list)
         self._free: list[tuple[int, int, Block]] = []
 
     def add(self, allocation: Any) -> None:
@@ -74,11 +76,11 @@ class Pool:
 
     def give(self, block: Block) -> None:
         block.owner = None
-        self.recent.setdefault(block.size, []).append(block)
+        self.recent[block.size].append(block)
 
     def settle(self) -> None:
         """Joins the recently freed blocks with their free neighbours."""
-        recent, self.recent = self.recent, {}
+        recent, self.recent = self.recent, defaultdict(list)
         for blocks in recent.values():
             for block in blocks:
                 if block.before and block.before.listed:

@@ -24,6 +24,7 @@ from torch_keel.vulkan.driver import Driver
 _BATCHES = 32
 _BUDGETS_IN_FLIGHT = 4
 _WORTH_SUBMITTING = 1e-4  # seconds of work: about what a submission costs from end to end
+_STEADY_SECONDS = 8e-4
 _SPIN_SECONDS = 2e-3  # waking from a sleep takes longer than a small kernel does
 _WAIT_SECONDS = 0.05
 COPY_RATE = 1e-9  # seconds a byte, over a slow bus
@@ -59,6 +60,7 @@ class Stream:
         self.journal_position = 0
         self.profile: list[Span] | None = None
         self._host_ticks = 0.0
+        self._ahead = self._since_waiting = 0.0  # estimated seconds: in flight, and submitted since the last wait
         self._begin()
 
     def new_era(self) -> None:
@@ -78,7 +80,6 @@ class Stream:
         if not self._idle:
             self.wait_oldest()
         self.batch = batch = self._idle.pop()
-        batch.reset()
         batch.journal_position = self.journal_position
         batch.commands.begin()
         self.bound = None
@@ -88,11 +89,10 @@ class Stream:
         self._plan_submission()
 
     def _plan_submission(self) -> None:
-        """The more work is in flight, the longer the next submission can wait."""
+        """An idle GPU gets its first work soon. Later submissions grow, since each costs the host many ops' time."""
         budget = self.pace.budget
-        ahead = sum(batch.estimate for batch in self.in_flight)
-        self.enough_seconds = min(max(_WORTH_SUBMITTING, ahead / 4), budget) if self.hurry else budget
-        self.enough_launches = min(32 << len(self.in_flight), MOST_LAUNCHES) if self.hurry else MOST_LAUNCHES
+        wanted = max(_WORTH_SUBMITTING, min(self._since_waiting, _STEADY_SECONDS), self._ahead / 4)
+        self.enough_seconds = min(wanted, budget) if self.hurry else budget
 
     def make_room(self, seconds: float) -> None:
         if self.batch.estimate + seconds > self.pace.budget:
@@ -102,7 +102,7 @@ class Stream:
         batch = self.batch
         batch.launches += 1
         batch.estimate += seconds
-        if batch.estimate >= self.enough_seconds or batch.launches >= self.enough_launches:
+        if batch.estimate >= self.enough_seconds or batch.launches >= MOST_LAUNCHES:
             self.submit()
 
     def take(self, ring: Ring, size: int) -> int:
@@ -159,12 +159,14 @@ class Stream:
         self._counts["submissions"] += 1
         self._counts["launches"] += batch.launches
         self.in_flight.append(batch)
+        self._ahead += batch.estimate
+        self._since_waiting += batch.estimate
         if self.wait_always or (batch.timed and not self.has_clock):
             while not batch.commands.wait(_WAIT_SECONDS):
                 pass
             self._host_ticks = time.perf_counter() - started
         self.poll()
-        while sum(each.estimate for each in self.in_flight) > _BUDGETS_IN_FLIGHT * self.pace.budget:
+        while self.in_flight and self._ahead > _BUDGETS_IN_FLIGHT * self.pace.budget:
             self.wait_oldest()
         self._begin()
         if self.submitted % 16 == 1:
@@ -185,6 +187,7 @@ class Stream:
     def wait_until(self, serial: int, interruptible: bool = False) -> None:
         while self.ended < serial:
             self.wait_oldest(interruptible)
+        self._since_waiting = 0.0
         self._plan_submission()
 
     def synchronize(self, interruptible: bool = False) -> None:
@@ -200,6 +203,7 @@ class Stream:
         for ring, head in zip((self.staging, self.arguments), batch.ring_heads, strict=True):
             ring.tail = max(ring.tail, head)
         self.ended = batch.serial
+        self._ahead = self._ahead - batch.estimate if len(self.in_flight) > 1 else 0.0
         batch.reset()
         self._idle.append(self.in_flight.popleft())
 

@@ -102,10 +102,11 @@ class Tuner:
                     link.stream.fill(storage, block, 0x3C003C00)  # a small number in every float type
             link.stream.hurry = False  # so that the GPU does not wait for the host in mid-trial
             for trial in trials:
-                if 4 * sum(times) > _TRIAL_SECONDS:
-                    break
-                first = min(run(trial, 1) for _ in range(2))  # the stream learns its speed, and stops slicing it
-                times.append(first if first > _TRIAL_SECONDS / 8 else min(run(trial, 1), run(trial, 3)))
+                if 4 * sum(times) < _TRIAL_SECONDS:
+                    times.append(min(run(trial, 1) for _ in range(2)))  # the stream learns its speed meanwhile
+            # In turns, since a GPU's clock climbs as it gets work.
+            for _ in range(3 if 8 * sum(times) < _TRIAL_SECONDS else 1):
+                times = [min(time, run(trial, 2)) for trial, time in zip(trials, times)]
         except NoRoomError:
             return []
         finally:

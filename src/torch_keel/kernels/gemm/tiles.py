@@ -11,14 +11,13 @@ from torch_keel.kernels.layout import ceil_div
 
 # With each tile, its speed when the device is full, against the first one's.
 _IN_REGISTERS = {
-    Tile(128, 128, 16, 8, 8, 2): 1.0,
-    Tile(128, 128, 8, 8, 8, 2): 0.95,
-    Tile(64, 128, 16, 8, 8): 0.9,
-    Tile(128, 64, 16, 8, 8): 0.9,
-    Tile(64, 64, 16, 4, 8): 0.72,
-    Tile(32, 128, 16, 4, 8): 0.65,
-    Tile(128, 32, 16, 8, 4): 0.65,
-    Tile(32, 32, 16, 4, 4): 0.4,
+    Tile(128, 128, 16, 8, 8): 1.0,
+    Tile(64, 128, 16, 8, 8): 0.99,
+    Tile(128, 64, 16, 8, 8): 0.97,
+    Tile(64, 64, 16, 4, 8): 0.82,
+    Tile(32, 128, 16, 4, 8): 0.79,
+    Tile(128, 32, 16, 8, 4): 0.77,
+    Tile(32, 32, 16, 4, 4): 0.55,
 }
 _LARGE_NUMBERS = {Tile(64, 64, 8, 4, 4): 1.0, Tile(32, 32, 8, 4, 4): 0.7}
 _EMULATED = {Tile(64, 64, 16, 8, 8): 1.0, Tile(16, 16, 16, 4, 4): 0.4}
