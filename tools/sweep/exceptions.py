@@ -31,6 +31,9 @@ def _singular(result, *_, **__):
 UNIQUE_PART = {
     "topk": _chosen,
     "kthvalue": _chosen,
+    "sort": lambda result, x, *args, **kwargs: (
+        result if kwargs.get("stable") else _chosen(result, x, None, *args, **kwargs)
+    ),
     "mode": lambda result, x, *args, **kwargs: _chosen(result, x, None, *args, **kwargs),
     "linalg.eigh": _magnitudes,
     "linalg.svd": _singular,
@@ -44,7 +47,9 @@ OUT_OF_SCOPE = {
 }
 
 # (entries, dtypes, modes, reason): each of the first three is a list of patterns, with spaces between.
-KNOWN: list[tuple[str, str, str, str]] = []
+KNOWN: list[tuple[str, str, str, str]] = [
+    ("sort msort mode", "*float16", "gradients", "The CPU's sort is not stable, so it picks others among equals."),
+]
 
 
 def in_scope(name):

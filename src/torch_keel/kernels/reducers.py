@@ -133,6 +133,8 @@ class ArgExtreme(Extreme):
 
     def combine(self, a: State, b: State) -> State:
         (x, i), (y, j) = a, b
+        if self.type is k.boolean:
+            x, y = k.cast(x, k.i32), k.cast(y, k.i32)
         better = (x > y if self.largest else x < y) | k.isnan(x) & ~k.isnan(y)
         tied = (x == y) | k.isnan(x) & k.isnan(y)
         return tuple(k.where(better | tied & self.is_preferred(i, j), a, b))
@@ -227,7 +229,10 @@ class LogSumExp(Reducer):
         x, y = k.cast(a[0], self.type.real), k.cast(b[0], self.type.real)
         high, low = k.where(x < y, (b, a), (a, b))
         gap = k.where(high[0] == low[0], 0.0, low[0] - high[0])  # two infinities have no difference
-        return high[0], k.where(k.where(x < y, x, y) == -math.inf, high[1], high[1] + low[1] * maths.exp(gap))
+        merged = high[0], high[1] + low[1] * maths.exp(gap)
+        if self.type.is_complex:  # a logarithm at each step stays on the CPU's branch
+            merged = self.start(self.result(*merged), None)
+        return tuple(k.where(k.where(x < y, x, y) == -math.inf, high, merged))
 
     @staticmethod
     def result(largest: Any, total: Any) -> Any:

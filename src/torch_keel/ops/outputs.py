@@ -11,7 +11,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_keel import lang as k
 from torch_keel.ops import overlap
+from torch_keel.runtime.view import View
 
 # These refuse to write over any input. Elementwise ops refuse only a partial overlap, and the rest do not look.
 _APART = {"gather", "take", "index_select", "masked_select", "index", "cat", "kthvalue", "nonzero"}
@@ -34,6 +36,8 @@ def refuse_overlap(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any
     inputs = _tensors(args[1:] if updates or not names else args)
     for target in [kwargs[name] for name in names] or args[:1]:
         overlap.untangled([target, *inputs], in_step=True)
+        if apart:  # before a resize hides it
+            overlap.refuse_self_overlap(View(0, k.uint8, target.shape, target.stride()))
         if apart and target.numel() and any(x.numel() and x.data_ptr() == target.data_ptr() for x in inputs):
             raise RuntimeError(
                 f"{op._opname}: unsupported operation: some elements of the input tensor and the written-to tensor "
@@ -60,6 +64,7 @@ def deliver(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], name
     for target, result in pairs:
         if target.shape != result.shape:
             _resize(target, result)
+            refuse_overlap(op, args, kwargs, names)  # it may have grown into an input
         target.copy_(result)
     return None if not op._schema.returns else targets[0] if len(targets) == 1 else tuple(targets)
 

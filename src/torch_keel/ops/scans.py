@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_keel.kernels.elementwise import copy
 from torch_keel.kernels.reducers import LatestExtreme, LogSumExp, Product, ScaledProduct, Sum
 from torch_keel.kernels.scan import scan
 from torch_keel.ops import inference
@@ -55,5 +56,11 @@ def _running_extreme(largest: bool, plan: Plan, x: View, dim: int) -> tuple[View
     return tuple(outputs)
 
 
-planned("cummax")(functools.partial(_running_extreme, True))
-planned("cummin")(functools.partial(_running_extreme, False))
+def _running_extreme_into(largest: bool, plan: Plan, x: View, values: View, indices: View, dim: int) -> None:
+    for target, result in zip((values, indices), _running_extreme(largest, plan, x, dim)):
+        copy(plan, target, result)
+
+
+for _name, _largest in (("cummax", True), ("cummin", False)):
+    planned(_name)(functools.partial(_running_extreme, _largest))
+    planned(f"_{_name}_helper")(functools.partial(_running_extreme_into, _largest))

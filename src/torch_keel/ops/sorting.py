@@ -16,11 +16,12 @@ from torch_keel.kernels.lookup import Lookup, Rule, gather
 from torch_keel.kernels.reduce import reduce
 from torch_keel.kernels.reducers import ArgExtreme, Extreme, Sum
 from torch_keel.kernels.scan import scan_with
-from torch_keel.ops import inference
+from torch_keel.ops import inference, routes
 from torch_keel.ops.indexing.checks import with_axis
 from torch_keel.ops.layouts import preserved_strides, wrap_axis
 from torch_keel.ops.planning import planned
 from torch_keel.ops.reductions import reduced_shape
+from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 
@@ -131,3 +132,11 @@ def mode(plan: Plan, x: View, dim: int = -1, keepdim: bool = False) -> tuple[Vie
     for source, out in zip(in_order, outputs):
         gather(plan, Lookup.along(source, 1, ends, Rule()), out.view(*ends.shape))
     return results
+
+
+@direct("mode.values")
+def mode_out(*args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own `out=` form refuses devices that it does not know."""
+    kernel = routes.route(aten.mode.values)
+    assert kernel
+    return kernel(*args, **kwargs)
