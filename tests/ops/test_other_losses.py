@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,3 +52,14 @@ def test_ctc_of_more_states_than_a_workgroup_and_more_times_than_a_launch():
 def test_distances(p):
     same_as_cpu(torch.cdist, scores(2, 1, 5, 3), scores(3, 4, 3), p, **CLOSE)
     same_as_cpu(F.pdist, scores(9, 3), p, **CLOSE)
+
+
+def test_a_masked_load_of_a_wild_index_is_not_made_by_the_plain_lowering():
+    program = """if True:
+        import torch, torch_keel
+        scores, target = torch.ones(3, device="keel"), torch.tensor([0, 0x3EE3DAB0], device="keel")[0]
+        assert torch.nn.functional.nll_loss(scores, target, scores).item() == -1
+    """
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True
+    )

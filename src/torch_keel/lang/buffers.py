@@ -77,6 +77,11 @@ class Buffer:
         total, word = count * self.element.size, self._word
         if mask is not True:
             held = Var([const(0, word)] * max(1, total * 8 // word.bits))
+            if current().target.emulated and self._extent is None and self._table is None:
+                # Mesa 26 makes a load that all lanes share even if none is active. So give it a safe address, worked
+                # out before the branch: inside, its compiler would take the mask for granted.
+                index = where(mask, index, 0)
+                self._address(index, 0, self.element.size)
             with when(mask):
                 held.value = self.load_words(index, count)
             return list(held.value)
