@@ -71,6 +71,8 @@ def copied(call, device):
     storages, tensors = {}, {}
 
     def copy(x):
+        if x.is_meta:
+            return x
         if id(x) not in tensors:
             key = (x.untyped_storage()._cdata, x.dtype)
             if key not in storages:

@@ -12,7 +12,9 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_keel import lang as k
+from torch_keel import lang as k
 from torch_keel.ops import overlap
+from torch_keel.runtime.view import View
 from torch_keel.runtime.view import View
 
 # These refuse to write over any input. Elementwise ops refuse only a partial overlap, and the rest do not look.
@@ -35,6 +37,7 @@ def refuse_overlap(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any
         return
     inputs = _tensors(args[1:] if updates or not names else args)
     for target in [kwargs[name] for name in names] or args[:1]:
+        overlap.refuse_self_overlap(View(0, k.uint8, target.shape, target.stride()))
         overlap.untangled([target, *inputs], in_step=True)
         if apart:  # before a resize hides it
             overlap.refuse_self_overlap(View(0, k.uint8, target.shape, target.stride()))

@@ -12,7 +12,7 @@ from torch_keel import lang as k
 from torch_keel.kernels.uneven_pooling import adaptive_max, fractional_max
 from torch_keel.ops import registry
 from torch_keel.ops.images import batched, expect_floats, expect_shape, result_shape
-from torch_keel.ops.layouts import like_input
+from torch_keel.ops.layouts import is_channels_last, like_input
 from torch_keel.ops.planning import planned
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan
@@ -58,7 +58,9 @@ def _define(spatial: int) -> None:
         flat = x.new_zeros((*x.shape[:-spatial], math.prod(sizes)))
         if flat.numel():
             flat.scatter_(-1, indices.flatten(-spatial), x.flatten(-spatial))
-        return flat.view(*x.shape[:-spatial], *sizes)
+        out = flat.view(*x.shape[:-spatial], *sizes)
+        last = spatial == 2 and is_channels_last(View(0, k.uint8, x.shape, x.stride()))
+        return out.contiguous(memory_format=torch.channels_last) if last else out
 
 
 _define(2)
