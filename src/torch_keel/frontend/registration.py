@@ -1,5 +1,6 @@
 """Makes ``"keel"`` a PyTorch device."""
 
+import gc
 import sys
 
 import torch
@@ -8,6 +9,17 @@ from torch_keel.frontend import NAME, dispatcher, requirements
 
 
 def register() -> None:
+    # The many small objects made here would set off a collection over all of PyTorch's: a third of the import's time.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        _register()
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _register() -> None:
     requirements.check()
     torch.utils.rename_privateuse1_backend(NAME)
 

@@ -1,0 +1,213 @@
+"""One test or more for each trap in PyTorch that a patch removes. They fail when PyTorch moves the trap."""
+
+import _thread
+import copy
+import io
+import json
+import pickle
+import time
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from torch_keel.runtime import interrupts
+
+
+def reloaded(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file, **options)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize(
+    "duplicate",
+    [
+        copy.deepcopy,
+        reloaded,
+        lambda value: reloaded(value, _use_new_zipfile_serialization=False),
+        lambda value: pickle.loads(pickle.dumps(value)),
+    ],
+)
+def test_copies_keep_values_and_device(duplicate):
+    base = torch.arange(12.0).to("keel")
+    originals = [base, base.view(3, 4).t()[1:], base[:0], torch.empty(0, device="keel")]
+    copies = duplicate(originals)
+    for original, twin in zip(originals, copies):
+        assert twin.device == original.device and twin.stride() == original.stride()
+        assert twin.tolist() == original.tolist()
+    copies[0].zero_()
+    assert base[5].item() == 5
+
+
+def test_a_checkpoint_keeps_shared_storage():
+    base = torch.arange(4.0).to("keel")
+    whole, part = reloaded([base, base[2:]])
+    part.zero_()
+    assert whole.tolist() == [0, 1, 0, 0]
+
+
+def test_storages():
+    storage = torch.UntypedStorage([1, 2, 3, 4], device="keel")
+    assert storage.device == torch.device("keel:0") and storage.clone().tolist() == [1, 2, 3, 4]
+    assert storage.new().nbytes() == 0 and storage.to(device="cpu", non_blocking=True).tolist() == [1, 2, 3, 4]
+    storage._byteswap(2)
+    assert storage.tolist() == [2, 1, 4, 3]
+    with pytest.raises(RuntimeError, match="negative"):
+        torch.UntypedStorage(-1, device="keel")
+    assert torch.UntypedStorage(3).resize_(5).nbytes() == 5
+
+
+@pytest.mark.skipif(not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="needs a newer PyTorch")
+def test_a_storage_can_be_emptied_and_refilled():
+    x = torch.arange(4.0).to("keel")
+    view = x[2:]
+    assert x.untyped_storage().resize_(0).size() == 0
+    assert view.untyped_storage().resize_(16).nbytes() == 16
+    x.copy_(torch.arange(4.0))
+    assert view.tolist() == [2, 3]
+
+
+def test_lazy_clone():
+    x = torch.arange(4.0).to("keel")
+    clone = torch._lazy_clone(x[1:])
+    x.zero_()
+    assert clone.tolist() == [1, 2, 3]
+
+
+def test_copies_honour_lazy_bits():
+    z = torch.randn(5, dtype=torch.complex64)
+    assert z.to("keel").conj().cpu().equal(z.conj())
+    assert z.to("keel").conj().imag.cpu().equal(-z.imag)
+
+
+def test_moving_a_module_keeps_its_parameters():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    weight = model[1].weight = model[0].weight
+    for device in ("keel", "cpu"):
+        model.to(device)
+        assert model[0].weight is model[1].weight is weight and weight.device.type == device
+
+
+@pytest.mark.parametrize("kind", [KeyError, KeyboardInterrupt])
+def test_an_exception_in_a_backward_hook_reaches_the_caller(kind):
+    def fail(gradient):
+        raise kind("from the hook")
+
+    x = torch.ones(2).to("keel").requires_grad_()
+    y = x * 2
+    y.register_hook(fail)
+    with pytest.raises(kind, match="from the hook"):
+        y.sum().backward()
+    (x * 3).sum().backward()
+    assert x.grad.tolist() == [3, 3]
+
+
+def test_ctrl_c_never_aborts_in_the_guard():
+    x = torch.ones(1).to("keel").requires_grad_()
+    interrupts.install()
+    for _ in range(50):
+        with pytest.raises(KeyboardInterrupt):
+            _thread.start_new_thread(lambda: (time.sleep(1e-3), _thread.interrupt_main()), ())
+            for _ in range(10_000):
+                [x.t() for _ in range(20)]  # autograd asks the guard about each
+                torch.keel.synchronize()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_repeats_dropout(reentrant):
+    x = torch.ones(64).to("keel").requires_grad_()
+    y = checkpoint(lambda x: nn.functional.dropout(x), x, use_reentrant=reentrant)
+    y.sum().backward()
+    assert x.grad.tolist() == y.tolist() and set(y.tolist()) == {0, 2}
+
+
+def test_pinned_memory():
+    x = torch.arange(4.0)
+    pinned = x.pin_memory()
+    assert pinned.is_pinned() and pinned[1:].is_pinned() and not x.is_pinned()
+    assert pinned.to("keel", non_blocking=True).to("cpu", non_blocking=True).equal(x)
+    (batch,) = torch.utils.data.DataLoader(x, 4, pin_memory=True)
+    assert batch.is_pinned() and batch.equal(x)
+
+
+def test_generators():
+    generator = torch.Generator("keel").manual_seed(5)
+    assert generator.device == torch.device("keel:0") and isinstance(generator, torch.Generator)
+    twins = [generator.clone_state(), copy.deepcopy(generator), pickle.loads(pickle.dumps(generator))]
+    expected = torch.rand(4, device="keel", generator=generator).tolist()
+    assert all(torch.rand(4, device=twin.device, generator=twin).tolist() == expected for twin in twins)
+    assert type(torch.Generator()) is type(torch.default_generator)
+    assert isinstance(torch.default_generator, torch.Generator)
+
+
+def test_torch_accelerator():
+    accelerator = torch.accelerator
+    x = torch.ones(1000, device=accelerator.current_accelerator()) + 1
+    accelerator.synchronize()
+    assert x.is_keel and accelerator.current_stream().query()
+    assert accelerator.memory_allocated() == torch.keel.memory_allocated() >= 4000
+    assert accelerator.get_memory_info()[1] == torch.keel.mem_get_info()[1]
+    assert torch.float16 in accelerator.get_device_capability()["supported_dtypes"]
+    with pytest.raises(RuntimeError, match="99"):
+        accelerator.set_device_index(99)
+
+
+def test_generic_streams_and_events():
+    start, end = torch.Event(enable_timing=True), torch.Event("keel", enable_timing=True)
+    with torch.Stream() as stream:
+        start.record()
+        x = torch.ones(1000, device="keel") + 1
+        x.record_stream(stream)
+        stream.record_event(end)
+    assert start.elapsed_time(end) >= 0 and end.query()
+    assert isinstance(stream, torch.Stream) and torch.Stream("cpu").device.type == "cpu"
+
+
+def test_torch_profiler_shows_gpu_time(tmp_path):
+    x = torch.ones(1000).to("keel")
+    activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.PrivateUse1]
+    with torch.profiler.profile(activities=activities) as profile:
+        x + x
+    times = {event.key: event.self_device_time_total for event in profile.key_averages()}
+    assert "aten::add" in times and any(key.startswith("keel::") and time > 0 for key, time in times.items())
+    assert "keel::" in profile.key_averages().table(sort_by="self_device_time_total")
+    profile.export_chrome_trace(str(tmp_path / "trace.json"))
+    assert any(event["pid"] == "keel:0" for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"])
+
+
+def test_safetensors(tmp_path):
+    safetensors = pytest.importorskip("safetensors")
+    from safetensors.torch import load_file, save_file
+
+    x, path = torch.arange(6.0).view(3, 2), tmp_path / "x.safetensors"
+    save_file({"x": x.to("keel")}, path)
+    with safetensors.safe_open(path, "pt", device="keel:0") as file:
+        rows = file.get_slice("x")[1:]
+    whole = load_file(path, device="keel")["x"]
+    assert rows.is_keel and rows.cpu().equal(x[1:]) and whole.is_keel and whole.cpu().equal(x)
+    assert load_file(path)["x"].is_cpu
+
+
+def test_other_processes_get_copies(monkeypatch):
+    x = torch.arange(4.0).to("keel")
+    twin = pickle.loads(ForkingPickler.dumps(x[1:]))
+    assert twin.is_keel and twin.tolist() == [1, 2, 3]
+    with pytest.raises(RuntimeError, match="cannot share"):
+        x.share_memory_()
+    assert pickle.loads(ForkingPickler.dumps(x.cpu())).is_shared()
+    monkeypatch.setattr(torch.utils.data, "get_worker_info", lambda: "a worker")
+    assert torch.utils.data.default_collate([x, x]).tolist() == [x.tolist()] * 2
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("padding", [[[0, 0, 1], [0, 0, 0]], [[1, 0, 0], [0, 0, 0]]])
+def test_an_encoder_with_padding_in_inference(padding):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2, nn.LayerNorm(8)).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor(padding).bool()
+    with torch.no_grad():
+        expected = encoder(x, src_key_padding_mask=padding)
+        got = encoder.to("keel")(x.to("keel"), src_key_padding_mask=padding.to("keel"))
+    torch.testing.assert_close(got.cpu(), expected)
