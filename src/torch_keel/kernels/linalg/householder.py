@@ -22,17 +22,24 @@ from torch_keel.runtime.view import View
 
 
 def _scaled_square(x: Any, largest: Any) -> Any:
-    return squared(x / k.where(largest == 0, 1.0, largest))
+    return squared(quotient(x, k.where(largest == 0, 1.0, largest)))
 
 
-def _reflector(head: Any, largest: Any, squares: Any) -> tuple[Any, Any, Any]:
-    """What a column's head becomes, tau, and the divisor of its tail, whose norm is largest * sqrt(squares)."""
+def _reflector(head: Any, largest: Any, squares: Any) -> tuple[Any, ...]:
+    """What a column's head becomes, tau, and two divisors of its tail, whose norm is largest * sqrt(squares).
+
+    The work is done near 1: columns of a deficient matrix shrink to where products lose their digits.
+    """
     scale = k.maximum(largest, rough_size(head))
-    norm = scale * maths.sqrt(_scaled_square(head, scale) + _scaled_square(largest, scale) * squares)
-    new = k.cast(k.copysign(norm, -real(head)), head.type)
+    unit = quotient(head, scale)
+    new = k.copysign(maths.sqrt(squared(unit) + _scaled_square(largest, scale) * squares), -real(head))
     done = (largest == 0) & (head.imag == 0 if isinstance(head, k.Complex) else True)
-    unchanged = head, k.const(0, head.type), k.const(1, head.type)
-    return k.where(done, unchanged, (new, quotient(new - head, real(new)), head - new))  # type: ignore[no-any-return]
+    reflected = new * scale, quotient(new - unit, new), scale, unit - new
+    return tuple(k.where(done, (head, 0.0, 1.0, 1.0), reflected))
+
+
+def _divided(x: Any, scale: Any, divisor: Any) -> Any:
+    return quotient(x, scale) / divisor
 
 
 def _reflect(team: Team, vectors: Any, j: Any, tau: Any, rows: Any, start: Any, stop: Any) -> None:
@@ -62,10 +69,10 @@ def qr(count: Any, matrices: Any, taus: Any, m: Any, n: Any, *, seating: Seating
         (largest,) = k.group_reduce([size.value], lambda x, y: [k.maximum(x[0], y[0])], team.lanes)
         for i in team.share(j + 1, m):
             squares.value += _scaled_square(a[i, j], largest)
-        head, tau, divisor = _reflector(a[j, j], largest, k.group_sum(squares.value, team.lanes))
+        head, tau, *divisors = _reflector(a[j, j], largest, k.group_sum(squares.value, team.lanes))
         team.sync()
         for i in team.share(j + 1, m):
-            a[i, j] = quotient(a[i, j], divisor)
+            a[i, j] = _divided(a[i, j], *divisors)
         with k.when(team.leader):
             a[j, j], taus.at(team.index)[j, 0] = head, tau
         _reflect(team, a, j, k.conj(tau), m, j + 1, n)
@@ -130,12 +137,12 @@ def _factor_column(plan: Plan, a: View, taus: View) -> None:
     """A column too long for one workgroup."""
     (count, m, _), part = a.shape, a.element.type.real
     head, tail = a.narrow(1, 0, 1), a.narrow(1, 1, m - 1)
-    largest, squares = (plan.empty((count, 1, 1), k.holder(part)) for _ in range(2))
+    largest, squares, scale = (plan.empty((count, 1, 1), k.holder(part)) for _ in range(3))
     divisor = plan.empty((count, 1, 1), a.element)
     reduce(plan, Extreme(part, True), [largest], [tail], [1], prepare=rough_size)
     reduce(plan, Sum(part), [squares], [tail, largest], [1], prepare=_scaled_square)
-    elementwise(plan, _reflector, [head, taus.unsqueeze(-1), divisor], [head, largest, squares], cost=40)
-    elementwise(plan, quotient, [tail], [tail, divisor])
+    elementwise(plan, _reflector, [head, taus.unsqueeze(-1), scale, divisor], [head, largest, squares], cost=40)
+    elementwise(plan, _divided, [tail], [tail, scale, divisor])
 
 
 def factor(plan: Plan, a: View, taus: View) -> None:

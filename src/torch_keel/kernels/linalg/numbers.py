@@ -29,14 +29,18 @@ def quotient(x: Any, y: Any) -> Any:
 
     Many quotients by one divisor share its reciprocal.
     """
-    if isinstance(y, k.Complex):
-        rough = x / y
-        better = rough + (x - rough * y) / y
-    elif isinstance(x, k.Complex):
+    if isinstance(x, k.Complex) and not isinstance(y, k.Complex):
         return k.Complex(quotient(x.real, y), quotient(x.imag, y))
-    else:
-        inverse = 1.0 / y
-        with k.exact():
+    # At either end of the range a number has no reciprocal.
+    size, edge = rough_size(y), 2.0 ** (100 if y.type.real is k.f32 else 1000)
+    scale = k.where(size > edge, 2.0**-8, k.where(size < 1 / edge, k.const(2.0**60, size.type), 1.0))
+    with k.exact():
+        x, y = x * scale, y * scale
+        if isinstance(y, k.Complex):
+            rough = x / y
+            better = rough + (x - rough * y) / y
+        else:
+            inverse = 1.0 / y
             rough = x * inverse
             better = k.fma(k.fma(-rough, y, x), inverse, rough)
     return k.where(k.isnan(better), rough, better)

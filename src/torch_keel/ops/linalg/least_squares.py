@@ -1,4 +1,4 @@
-"""Least squares: by QR where full rank is promised, else by singular values."""
+"""Least squares: by QR where full rank is promised, else by singular values. And the tolerances of pinv and rank."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_keel.ops import registry
 from torch_keel.ops.linalg import checks
 from torch_keel.ops.linalg.checks import require
 from torch_keel.ops.registry import direct
@@ -69,3 +70,21 @@ def lstsq(a: Tensor, b: Tensor, rcond: float | None = None, *, driver: str | Non
     # As LAPACK leaves it: by columns, at the top of a matrix that also had room for b.
     x = x.new_empty((*x.shape[:-2], x.shape[-1], max(m, n))).mT[..., :n, :].copy_(x)
     return x[..., 0] if vector else x, residuals, rank, values
+
+
+def _without_float64(name: str) -> None:
+    """PyTorch turns an op's tolerances into float64 tensors, which not every device has."""
+
+    def kernel(a: Tensor, *, atol: float | None = None, rtol: float | None = None, hermitian: bool = False) -> Any:
+        checks.matrix(name.replace("_", ".", 1), a, "input")
+        if rtol is None:
+            rtol = 0.0 if atol and atol > 0 else torch.finfo(a.dtype).eps * max(a.shape[-2:])
+        absolute, relative = (a.new_full((), x, dtype=a.dtype.to_real()) for x in (atol or 0.0, rtol))
+        return getattr(torch.ops.aten, name).atol_rtol_tensor(a, atol=absolute, rtol=relative, hermitian=hermitian)
+
+    registry.register(f"{name}.atol_rtol_float", kernel)
+    registry.AUTOGRAD_KERNELS[f"{name}.atol_rtol_float"] = kernel
+
+
+_without_float64("linalg_pinv")
+_without_float64("linalg_matrix_rank")
