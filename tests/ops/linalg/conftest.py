@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import pytest
 
+from torch_keel.kernels.linalg import seating
 from torch_keel.ops import planning
 from torch_keel.runtime.plan import Plan
 
@@ -19,3 +20,9 @@ def as_on_a_gpu(monkeypatch):
     planning.forget_plans()
     yield
     planning.forget_plans()
+
+
+@pytest.fixture
+def by_rows(as_on_a_gpu, monkeypatch):
+    """A software driver's subgroups are so short that one invocation could hold any matrix that they can."""
+    monkeypatch.setattr(seating, "in_registers", lambda *_: None)

@@ -35,12 +35,27 @@ def test_any_batch(count):
     check_solve(torch.randn(count, 4, 4))
 
 
-@pytest.mark.parametrize("n", [3, 4])
-def test_in_registers(as_on_a_gpu, n):
-    a = hard_matrices(n, n).repeat(51, 1, 1)
+@pytest.mark.parametrize("n", [12, 13, 32, 33])
+def test_many_matrices_on_both_sides_of_each_size(n):
+    """A real GPU has kernels of their own for these."""
+    check_solve(torch.randn(257, n, n))
+    same_as_cpu(linalg.inv, well_conditioned(257, n, n), **CLOSE)
+
+
+def test_in_registers(as_on_a_gpu):
+    a = hard_matrices(3, 3).repeat(51, 1, 1)
     check_solve(a)
     check_solve(a.mT, columns=2)
-    same_as_cpu(linalg.lu_factor_ex, well_conditioned(301, n, n).mT, **CLOSE)
+    same_as_cpu(linalg.lu_factor_ex, well_conditioned(301, 3, 3).mT, **CLOSE)
+
+
+def test_in_subgroups(by_rows):
+    a = hard_matrices(7, 7).repeat(51, 1, 1)
+    check_solve(a)
+    as_good_as_cpu(linalg.inv, lambda x, a: [residual(a, x, torch.eye(7))], a)
+    a = torch.randn(301, 5, 8)
+    a[300, :, 1] = 0
+    same_as_cpu(linalg.lu_factor_ex, a, **CLOSE)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 7, 4), (4, 9), (2, 70, 70), (600, 5), (3, 200), (2, 0, 3)])

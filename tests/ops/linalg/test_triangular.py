@@ -24,8 +24,22 @@ def test_cholesky_on_both_sides_of_each_size(n):
     check_cholesky(hard_matrices(n, n))
 
 
+@pytest.mark.parametrize("n", [12, 13, 32, 33])
+def test_cholesky_of_many_matrices(n):
+    same_as_cpu(linalg.cholesky, positive_definite(257, n, n), **CLOSE)
+
+
 def test_cholesky_in_registers(as_on_a_gpu):
     check_cholesky(hard_matrices(4, 4).repeat(51, 1, 1))
+
+
+@pytest.mark.parametrize("shape", [(301, 7, 7), (2, 131, 131)])
+def test_cholesky_in_subgroups(by_rows, shape):
+    a = positive_definite(*shape)
+    a[1, 5, 5] = -1
+    factor, info = linalg.cholesky_ex((a + torch.full_like(a, torch.nan).triu(1)).to("keel"))
+    assert info.tolist() == [0, 6] + [0] * (len(a) - 2)
+    torch.testing.assert_close(factor.cpu()[::2], linalg.cholesky(a[::2]), **CLOSE)
 
 
 @pytest.mark.parametrize("n", [6, 70])

@@ -9,18 +9,27 @@ from torch_keel import lang as k
 from torch_keel.kernels.elementwise import fill
 from torch_keel.kernels.layout import ceil_div
 from torch_keel.kernels.linalg.diagonals import first_failure
-from torch_keel.kernels.linalg.matrices import block, conjugated, panels, subtract_product, triangle
-from torch_keel.kernels.linalg.numbers import real
-from torch_keel.kernels.linalg.seating import Seating, launch, seat
+from torch_keel.kernels.linalg.matrices import (
+    PANEL,
+    WIDE_FROM,
+    Matrices,
+    block,
+    conjugated,
+    count_of,
+    panels,
+    subtract_product,
+    triangle,
+)
+from torch_keel.kernels.linalg.numbers import root_and_inverse
+from torch_keel.kernels.linalg.seating import Seating, in_subgroup, launch, seat
+from torch_keel.kernels.linalg.subgroups import cholesky_by_rows, cholesky_panel
 from torch_keel.kernels.linalg.team import Team, less_products, steps
 from torch_keel.kernels.linalg.triangular import solve_triangular
-from torch_keel.lang import maths
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 
 
 def cholesky(count: Any, source: Any, factor: Any, info: Any, n: Any, *, seating: Seating) -> None:
-    """A diagonal element with no root stays as it is, which marks the failure."""
     team = Team(seating, count, source)
     a = team.held
     team.load(source, n, n)
@@ -30,11 +39,8 @@ def cholesky(count: Any, source: Any, factor: Any, info: Any, n: Any, *, seating
         for i in team.share(j, n):
             a[i, j] = less_products(a[i, j], 0, j, lambda p: (a[i, p], k.conj(a[j, p])))
         team.sync()
-        square = real(a[j, j])
-        positive = (square > 0) & ~k.isnan(square)
+        root, inverse, positive = root_and_inverse(a[j, j])
         failed.value = k.where((failed.value == 0) & ~positive, j + 1, failed.value)
-        root = k.where(positive, maths.sqrt(square), square)
-        inverse = maths.divide(k.const(1, root.type), k.where(positive, root, 1.0))
         team.sync()
         for i in team.share(j, n):
             a[i, j] = k.cast(k.where(i == j, root, a[i, j] * inverse), team.type)
@@ -51,24 +57,52 @@ def _trips(n: int, lanes: int) -> int:
 
 def _in_one_kernel(plan: Plan, target: View, a: View, info: View | None) -> bool:
     trips = functools.partial(_trips, a.shape[-1])
-    if seating := seat(plan, a, trips):
+    if seating := seat(plan, a, trips, by_rows=True):
         views = [a, target, info and info.unsqueeze(-1).unsqueeze(-1)]
-        launch(plan, cholesky, seating, trips(seating.lanes), views, [a.shape[-1]])
+        kernel = cholesky_by_rows if seating.home == "subgroup" else cholesky
+        launch(plan, kernel, seating, trips(seating.lanes), views, [a.shape[-1]])
     return seating is not None
+
+
+def _update(plan: Plan, a: View, below: View) -> None:
+    rest = a.shape[-1] - below.shape[-2], a.shape[-1]
+    subtract_product(plan, block(a, rest, rest), below, conjugated(plan, below).transpose())
+
+
+def _factor_by_subgroups(plan: Plan, a: View, seating: Seating) -> None:
+    """Two launches for each panel, not three: its corner is left alone, and all corners are factorised at the end."""
+    n, width = a.shape[-1], seating.lanes
+    last = (n - 1) // width * width
+    for start in range(0, last, width):
+        own = start, start + width
+        below = block(a, (start + width, n), own)
+        parts = ceil_div(below.shape[-2], width)
+        count = count_of(a) * parts
+        args = count, Matrices.of(block(a, own, own)), Matrices.of(below), below.shape[-2], k.Divisor(parts)
+        groups = ceil_div(count, seating.teams)
+        plan.launch(cholesky_panel, groups, seating.size, *args, cost=2 * width * width, seating=seating)
+        _update(plan, a, below)
+    *batch, row, column = a.strides
+    corners = a.restride((*a.shape[:-2], last // width, width, width), (*batch, width * (row + column), row, column))
+    _factor_in_place(plan, corners)
+    _factor_in_place(plan, block(a, (last, n), (last, n)))
 
 
 def _factor_in_place(plan: Plan, a: View) -> None:
     """Leaves rubbish above the diagonal."""
-    n = a.shape[-1]
+    n, width = a.shape[-1], min(PANEL, plan.target.subgroup_size)
     if _in_one_kernel(plan, a, a, None):
         return
+    if width < n <= WIDE_FROM and (seating := in_subgroup(plan.target, a.element, width, 2 * width)):
+        _factor_by_subgroups(plan, a, seating)
+        return
     for start, stop in panels(n, halve=True):
-        own, rest = (start, stop), (stop, n)
+        own = start, stop
         _factor_in_place(plan, corner := block(a, own, own))
         if stop < n:
-            below = block(a, rest, own)
+            below = block(a, (stop, n), own)
             solve_triangular(plan, conjugated(plan, corner), below.transpose(), upper=False)
-            subtract_product(plan, block(a, rest, rest), below, conjugated(plan, below).transpose())
+            _update(plan, a, below)
 
 
 def factor(plan: Plan, target: View, a: View, info: View) -> None:

@@ -26,7 +26,8 @@ from torch_keel.lang import maths
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 
-MOST_SWEEPS = 60  # ten is usual
+MOST_SWEEPS = 60
+_USUAL_SWEEPS = 10
 NO_CONVERGENCE = "the algorithm failed to converge for matrix {} of the batch"
 _ROWS_A_LANE = 4
 _SWEEPS_A_ROUND = 2
@@ -170,7 +171,7 @@ def _launch(plan: Plan, top: View, vectors: View | None, sweeps: int, gram: bool
     seating = in_registers(plan.target, top, 2 * n * n) if n <= _UNROLL_TO else None
     seating = seating or _seat(plan.target, top.element, n, vectors is not None)
     assert seating
-    work = sweeps * n * (8 + 2 * n * n // seating.lanes)
+    work = min(sweeps, _USUAL_SWEEPS) * n * (8 + 2 * n * n // seating.lanes)
     launch(
         plan, jacobi, seating, work, [top, vectors], [n], sweeps, flag(gram), report, varies=True, one_sided=one_sided
     )

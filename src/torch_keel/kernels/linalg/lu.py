@@ -11,8 +11,9 @@ from torch_keel.kernels.layout import ceil_div
 from torch_keel.kernels.linalg import matrices
 from torch_keel.kernels.linalg.diagonals import first_failure
 from torch_keel.kernels.linalg.matrices import block, column_major, flag, panels, subtract_product
-from torch_keel.kernels.linalg.numbers import quotient, rough_size
+from torch_keel.kernels.linalg.numbers import first_largest, multiplier, pivot_key, quotient, rough_size
 from torch_keel.kernels.linalg.seating import Seating, launch, seat
+from torch_keel.kernels.linalg.subgroups import lu_by_rows
 from torch_keel.kernels.linalg.team import Team, less_products, steps
 from torch_keel.kernels.linalg.triangular import interchange, solve_triangular
 from torch_keel.kernels.reduce import reduce
@@ -21,27 +22,19 @@ from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 
 
-def _first_largest(a: Any, b: Any) -> Any:
-    return k.where((a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1]), a, b)
-
-
-def _multiplier(x: Any, pivot: Any) -> Any:
-    return quotient(x, k.where(pivot == 0, 1.0, pivot))
-
-
 def _eliminate(team: Team, j: Any, rows: Any, columns: Any, pivoting: Any) -> tuple[Any, Any]:
     """A step of Crout's method, which writes each element once. Gives the pivot's row and the pivot."""
     a, bits = team.held, k.signed(team.type.real)
     best = k.var((k.const(-1, bits), k.cast(j, k.i32)))
     for i in team.share(j, rows):
         a[i, j] = x = less_products(a[i, j], 0, j, lambda p: (a[i, p], a[p, j]))
-        size = k.bitcast(rough_size(x), bits)  # as bits, so that NaN wins and is not taken for a zero pivot
+        size = pivot_key(x)
         best.value = k.where(size > best.value[0], (size, k.cast(i, k.i32)), best.value)
-    row = k.where(pivoting, k.group_reduce(best.value, _first_largest, team.lanes)[1], j)
+    row = k.where(pivoting, k.group_reduce(best.value, first_largest, team.lanes)[1], j)
     team.swap_rows(j, row, rows, columns)
     pivot = a[j, j]
     for i in team.share(j + 1, rows):
-        a[i, j] = _multiplier(a[i, j], pivot)
+        a[i, j] = multiplier(a[i, j], pivot)
     for c in team.share(j + 1, columns):
         a[j, c] = less_products(a[j, c], 0, j, lambda p: (a[j, p], a[p, c]))
     team.sync()
@@ -96,7 +89,7 @@ def _in_one_kernel(
     """Does the work, if the matrices are small enough."""
     sizes = [*a.shape[-2:], solution.shape[-1] if solution else 0]
     trips = functools.partial(_trips, *sizes)
-    seating = seat(plan, a, trips, sizes[2], in_place=a is factors)
+    seating = seat(plan, a, trips, sizes[2], in_place=a is factors, by_rows=True)
     if seating:
         views = [
             a,
@@ -106,7 +99,8 @@ def _in_one_kernel(
             sides,
             solution,
         ]
-        launch(plan, lu, seating, trips(seating.lanes), views, sizes, k.Scalar(first, k.i32), flag(pivoting))
+        kernel = lu_by_rows if seating.home == "subgroup" else lu
+        launch(plan, kernel, seating, trips(seating.lanes), views, sizes, k.Scalar(first, k.i32), flag(pivoting))
     return seating is not None
 
 
@@ -123,7 +117,7 @@ def _factor_column(plan: Plan, a: View, pivots: View, first: int, pivoting: bool
     else:
         fill(plan, pivots, first + 1)
     below = a.narrow(-2, 1, a.shape[-2] - 1)
-    elementwise(plan, _multiplier, [below], [below, a.narrow(-2, 0, 1)])
+    elementwise(plan, multiplier, [below], [below, a.narrow(-2, 0, 1)])
 
 
 def _factor_in_place(plan: Plan, a: View, pivots: View, first: int, pivoting: bool) -> None:
@@ -182,7 +176,7 @@ def solve(plan: Plan, x: View, a: View, b: View | None, info: View, keep: bool =
     n, columns = x.shape[-2:]
     b = b and b.expand(x.shape)
     if x.numel and a.shape[:-2] == x.shape[:-2] and columns <= max(n, 4):
-        if seat(plan, a, functools.partial(_trips, n, n, columns), columns):
+        if seat(plan, a, functools.partial(_trips, n, n, columns), columns, by_rows=True):
             kept = _outputs(plan, a) if keep else ()
             _in_one_kernel(plan, a, *(kept or (None, None)), info, b, x)
             return kept

@@ -14,7 +14,8 @@ from torch_keel.runtime.view import Shape, View, dense_strides, merged
 
 PANEL = 32  # columns in a step of a blocked algorithm
 _THIN = 4  # columns
-_WIDE_PANEL = 256  # with more than eight of these, the updates are deep enough not to wait for memory
+_WIDE_PANEL = 256  # deep enough for an update not to wait for memory
+WIDE_FROM = 2048  # columns; fewer stay in a cache
 
 
 class Matrix(NamedTuple):
@@ -42,6 +43,7 @@ class Matrices(NamedTuple):
     column: Any
     by_column: bool = True  # the order in which to walk it
     packed: bool = False  # that walk, over the whole batch, has no gaps
+    width: int = k.Const(1)  # neighbours in a row that one access may take
 
     @classmethod
     def of(cls, view: View) -> Matrices:
@@ -68,7 +70,7 @@ def diagonal(view: View) -> View:
 
 def panels(length: int, halve: bool = False, wide: bool = True) -> list[tuple[int, int]]:
     """Ranges that cover a length. With `halve`, one that would be a single panel becomes two."""
-    step = _WIDE_PANEL if wide and length > 8 * _WIDE_PANEL else PANEL
+    step = _WIDE_PANEL if wide and length > WIDE_FROM else PANEL
     if halve and length <= PANEL:
         step = -(-length // 2)
     return [(start, min(start + step, length)) for start in range(0, length, step)]

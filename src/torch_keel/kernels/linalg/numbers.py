@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.lang import maths
 
 
 def real(x: Any) -> Any:
@@ -44,3 +45,25 @@ def quotient(x: Any, y: Any) -> Any:
             rough = x * inverse
             better = k.fma(k.fma(-rough, y, x), inverse, rough)
     return k.where(k.isnan(better), rough, better)
+
+
+def pivot_key(x: Any) -> Any:
+    """A candidate's size as bits, so that NaN wins and is not passed over for a zero."""
+    return k.bitcast(rough_size(x), k.signed(x.type.real))
+
+
+def first_largest(a: Any, b: Any) -> Any:
+    """Of two pairs of a key and a row."""
+    return k.where((a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1]), a, b)
+
+
+def multiplier(x: Any, pivot: Any) -> Any:
+    return quotient(x, k.where(pivot == 0, 1.0, pivot))
+
+
+def root_and_inverse(x: Any) -> tuple[Any, Any, Any]:
+    """For Cholesky's diagonal, and whether x is positive. If not it stays as it is, which marks the failure."""
+    x = real(x)
+    positive = (x > 0) & ~k.isnan(x)
+    root = k.where(positive, maths.sqrt(x), x)
+    return root, quotient(k.const(1, x.type), k.where(positive, root, 1.0)), positive

@@ -21,7 +21,7 @@ _BANKS = 32
 
 @dataclass(frozen=True)
 class Seating:
-    home: str  # "registers", "shared" or "buffer"
+    home: str  # "registers", "subgroup", "shared" or "buffer"
     lanes: int  # invocations for each matrix
     size: int  # of the workgroup
     rows: int = 0  # there is room for this many
@@ -53,6 +53,13 @@ def in_registers(target: k.Target, a: View, cells: int, trips: int = 0) -> Seati
     return Seating("registers", 1, target.group_size(max(_BANKS, target.subgroup_size)))
 
 
+def in_subgroup(target: k.Target, element: k.Element, rows: int, columns: int) -> Seating | None:
+    fits = 4 < rows <= target.subgroup_size and columns * element.size <= REGISTER_BYTES // 2
+    if target.emulated or not fits or rows * columns * element.size // 4 > _MOST_UNROLLED:
+        return None
+    return Seating("subgroup", power_of_two(rows), target.group_size(max(64, target.subgroup_size)))
+
+
 def in_shared(target: k.Target, element: k.Element, rows: int, columns: int, lanes: int) -> Seating | None:
     if lanes > target.group_size(lanes):
         return None
@@ -65,13 +72,17 @@ def in_shared(target: k.Target, element: k.Element, rows: int, columns: int, lan
     return None
 
 
-def seat(plan: Plan, a: View, trips: Callable[[int], int], extra: int = 0, in_place: bool = False) -> Seating | None:
+def seat(
+    plan: Plan, a: View, trips: Callable[[int], int], extra: int = 0, in_place: bool = False, by_rows: bool = False
+) -> Seating | None:
     """For matrices like `a` with `extra` columns, if one kernel can do the work. `trips` bounds a lane's loops.
 
-    Say `in_place` if the kernel can work on a panel where it lies.
+    Say `in_place` if the kernel can work on a panel where it lies, and `by_rows` if there is one for a subgroup.
     """
     target, (rows, columns) = plan.target, a.shape[-2:]
     if seating := in_registers(target, a, rows * (columns + extra), trips(1)):
+        return seating
+    if by_rows and count_of(a) >= _UNROLL_FROM and (seating := in_subgroup(target, a.element, rows, columns + extra)):
         return seating
     room = capacity(target, rows), capacity(target, columns) + capacity(target, extra)
     most = power_of_two(max(rows, columns))
@@ -100,11 +111,13 @@ def launch(
 
     In registers the sizes are known while tracing, which unrolls every loop.
     """
-    unrolled = seating.home == "registers"
+    unrolled = seating.home in ("registers", "subgroup")
 
     def described(view: View) -> Matrices:
         if plan.target.emulated or seating.home == "buffer":
             return Matrices.of(view)
+        if seating.home == "subgroup":
+            return Matrices.of(view)._replace(width=k.Const(view.width()))
         by_column = view.shape[-1] == 1 or view.strides[-2] < view.strides[-1]
         packed = unrolled and (view.transpose() if by_column else view).is_contiguous
         return Matrices.of(view)._replace(by_column=by_column, packed=packed)
