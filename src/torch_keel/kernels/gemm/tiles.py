@@ -22,19 +22,21 @@ _IN_REGISTERS = {
 _LARGE_NUMBERS = {Tile(64, 64, 8, 4, 4): 1.0, Tile(32, 32, 8, 4, 4): 0.7}
 _EMULATED = {Tile(64, 64, 16, 8, 8): 1.0, Tile(16, 16, 16, 4, 4): 0.4}
 _ON_TENSOR_CORES = {
-    Tile(128, 128, 32, 64, 64, 2): 1.0,
-    Tile(128, 128, 32, 64, 32): 0.85,
-    Tile(64, 128, 32, 32, 64, 2): 0.75,
-    Tile(128, 64, 32, 64, 32, 2): 0.75,
+    Tile(128, 128, 64, 64, 64): 1.0,
+    Tile(128, 128, 32, 64, 64, 2): 0.93,
+    Tile(64, 128, 64, 32, 64): 0.76,
+    Tile(128, 64, 64, 64, 32): 0.76,
+    Tile(64, 128, 32, 32, 64, 2): 0.7,
+    Tile(128, 64, 32, 64, 32, 2): 0.7,
     Tile(64, 64, 32, 32, 32, 2): 0.55,
     Tile(32, 128, 32, 32, 32, 2): 0.45,
     Tile(128, 32, 32, 32, 32, 2): 0.45,
     Tile(32, 32, 32, 16, 16, 2): 0.25,
 }
 _MOST_MATRICES = 16  # of sums, in one subgroup's registers
-_TENSOR_CORE_GAIN = 6
+_TENSOR_CORE_GAIN = 7
 _STARTING_DEPTH = 48  # a tile's first fetch and its epilogue cost about as much as this much depth
-_PARTIAL_SUM = 0.5  # writing and reading one, in multiplications on one core
+_PARTIAL_SUM = 0.4  # writing and reading one, in multiplications on one core
 _SECOND_LAUNCH = 6e5
 _WORTH_TUNING = 1e7  # about 60 microseconds
 _MOST_TRIED = 4
@@ -73,7 +75,7 @@ def ranked(target: k.Target, left: Any, right: Any, sizes: tuple[int, int, int, 
             splits = ceil_div(max(depth, 1), chunk)
             each = ceil_div(tiles * splits, target.parallel)
             # A core hides its waits only with a few hundred invocations on it.
-            busy = 1.0 if target.emulated else min(1.0, 0.45 + each * tile.size(target) / 900)
+            busy = 1.0 if target.emulated else min(1.0, 0.45 + each * tile.size(target) / (450 if tile.matrix else 900))
             time = each * tile.rows * tile.columns * (chunk + _STARTING_DEPTH) / (speed * busy)
             time += (splits > 1) * (_SECOND_LAUNCH + splits * batch * rows * columns * _PARTIAL_SUM)
             timed.append((time, tile, chunk))
