@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import math
 import statistics
 import sys
 import time
@@ -94,4 +95,4 @@ def main(args: argparse.Namespace) -> int:
     print(f"Speed      {statistics.median(times[1:] or times) * 1e3:,.1f} ms a step")
     verdict = "agrees" if agrees else "DISAGREES (run `keel doctor`)"
     print(f"The CPU    {verdict}: its first loss is {expected:.6f} and Keel's {losses[0]:.6f}, {error:.0e} apart")
-    return 0 if agrees else 1
+    return 0 if agrees and all(map(math.isfinite, losses)) else 1
