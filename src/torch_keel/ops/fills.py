@@ -11,7 +11,7 @@ from torch_keel import lang as k
 from torch_keel.kernels import elementwise as kernels
 from torch_keel.ops import tensors
 from torch_keel.ops.dtypes import DTYPES, element_of
-from torch_keel.ops.layouts import preserved_strides
+from torch_keel.ops.layouts import broadcast, preserved_strides, wrap_axis
 from torch_keel.ops.planning import planned
 from torch_keel.ops.storages import check_options
 from torch_keel.runtime.plan import Plan
@@ -74,3 +74,16 @@ def full(plan: Plan, shape: Any, value: k.Late, *, dtype: Any = None, **options:
 
 def empty_like(plan: Plan, view: View, element: k.Element | None = None) -> View:
     return plan.empty(view.shape, element or view.element, preserved_strides(view))
+
+
+@planned("select_backward")
+def select_backward(plan: Plan, grad: View, shape: Any, dim: int, index: int) -> View:
+    """One op in place of three: `x[i]` is common enough in models for its gradient's host time to show."""
+    out, axis = zeros(plan, shape, dtype=DTYPES[grad.element]), wrap_axis(dim, len(shape))
+    if not shape or not -shape[axis] <= index < shape[axis]:
+        raise IndexError(f"select_backward: index {index} out of range for size {list(shape)} at dimension {dim}")
+    part = out.select(axis, index % shape[axis])
+    if broadcast(grad.shape, part.shape) != part.shape:
+        raise RuntimeError(f"select_backward: a gradient of {list(grad.shape)} does not fit {list(part.shape)}")
+    kernels.copy(plan, part, grad)
+    return out

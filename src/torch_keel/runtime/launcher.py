@@ -62,7 +62,7 @@ class Launcher:
         batch = stream.batch
         commands = batch.commands
         if depends:
-            commands.barrier()
+            stream.barrier() if stream.copying else commands.kernel_barrier()
             stream.epoch = epoch = epoch + 1
         for _, slot, _, writes in block.regions:
             storage = storages[slot]

@@ -52,7 +52,8 @@ class Stream:
         self._idle: list[Batch] = []
         self._made = 0
         self.submitted = self.ended = 0  # counts of submissions
-        self.epoch = 1
+        self.epoch = self._copy_epoch = 1
+        self.copying = False  # a copy has been recorded since the last full barrier
         self.era = next(_eras)  # changes when what steps have settled no longer holds
         self.bound: Any = None
         self.hurry = True  # submit early, to keep the GPU fed
@@ -70,7 +71,8 @@ class Stream:
 
     def barrier(self) -> None:
         self.batch.commands.barrier()
-        self.epoch += 1
+        self.epoch = self._copy_epoch = self.epoch + 1
+        self.copying = False
 
     def _begin(self) -> None:
         if not self._idle and self._made < _BATCHES:
@@ -117,8 +119,10 @@ class Stream:
         return offset
 
     def touch(self, storage: Storage, writes: bool) -> None:
-        if (storage.used if writes else storage.written) >= self.epoch:
+        """For a copy. The cheaper barriers between kernels do not count for it."""
+        if (storage.used if writes else storage.written) >= self._copy_epoch:
             self.barrier()
+        self.copying = True
         storage.used = self.epoch
         if writes:
             storage.written = self.epoch

@@ -49,6 +49,11 @@ class Commands:
         self._to_host = api.new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_HOST_READ)
         barrier = partial(quick("vkCmdPipelineBarrier"), handle, both)
         self.barrier = partial(barrier, both, 0, 1, _pointer(self._between), 0, None, 0, None)
+        self._kernels = api.new(
+            "MemoryBarrier", srcAccessMask=_SHADER_WRITE, dstAccessMask=_SHADER_READ | _SHADER_WRITE
+        )
+        narrow = (handle, _COMPUTE, _COMPUTE, 0, 1, _pointer(self._kernels), 0, None, 0, None)
+        self.kernel_barrier = partial(quick("vkCmdPipelineBarrier"), *narrow)  # it does not order copies
         self._host_barrier = partial(barrier, _HOST, 0, 1, _pointer(self._to_host), 0, None, 0, None)
 
         self._begin_info = api.new("CommandBufferBeginInfo", flags=1)

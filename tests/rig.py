@@ -1,0 +1,152 @@
+"""A device of its own for tests of the runtime: small heaps, a watch on barriers, and losses on demand."""
+
+import ctypes
+import struct
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from torch_keel import lang as k
+from torch_keel.runtime import devices, interrupts
+from torch_keel.runtime.device import Device
+from torch_keel.runtime.limits import limits_of
+from torch_keel.vulkan.driver import Driver
+from torch_keel.vulkan.errors import DriverLostError
+
+MiB = 2**20
+
+
+def add_one(target, source, count):
+    i = k.global_id()
+    with k.when(i < count):
+        target[i] = source[i] + 1
+
+
+class SmallDriver(Driver):
+    """Two heaps of chosen sizes. It fails a test if work that depends is recorded with no barrier between."""
+
+    def __init__(self, rig, adapter, cached):
+        super().__init__(adapter, cached)
+        self.rig, self.places, self.lost = rig, {}, False
+
+    def heap(self, place):
+        return int(place != "device")
+
+    def headroom(self, heap):
+        taken = sum(each.size for each, place in self.places.items() if self.heap(place) == heap)
+        return self.rig.heaps[heap] - taken
+
+    def allocate(self, size, place):
+        made = super().allocate(size, place)
+        self.places[made] = place
+        self.rig.objects += 1
+        return made
+
+    def release(self, allocation):
+        del self.places[allocation]
+        super().release(allocation)
+
+    def commands(self, stamps):
+        made, rig = super().commands(stamps), self.rig
+        real = {name: getattr(made, name) for name in ("push", "copy", "barrier", "kernel_barrier", "submit", "done")}
+        rig.objects += 1
+
+        def address(buffer):
+            return next(each.address for each in self.places if each.buffer is buffer)
+
+        def push(size, data):
+            if rig.reads_pushes and size == 40:  # add_one's arguments; the slices of one launch share their addresses
+                first, target, source, count = struct.unpack_from("qQQi", data)
+                rig.dispatches += 1
+                if not first:
+                    rig.touch("kernel", source, target, 4 * count)
+            real["push"](size, data)
+
+        def copy(source, start, target, at, size):
+            rig.touch("copy", address(source) + start, address(target) + at, size)
+            real["copy"](source, start, target, at, size)
+
+        def barrier():
+            rig.barriers += 1
+            rig.unordered.clear()
+            real["barrier"]()
+
+        def kernel_barrier():
+            rig.barriers += 1
+            rig.unordered[:] = [("ordered" if kind != "copy" else kind, *rest) for kind, *rest in rig.unordered]
+            real["kernel_barrier"]()
+
+        def submit():
+            real["submit"]()
+            rig.lose_in -= 1
+            self.lost |= rig.lose_in == 0 or rig.always_lose
+
+        def done():
+            if self.lost:
+                raise DriverLostError("a loss made by the test")
+            return real["done"]()
+
+        vars(made).update(
+            push=push, copy=copy, barrier=barrier, kernel_barrier=kernel_barrier, submit=submit, done=done
+        )
+        return made
+
+
+class Rig:
+    def __init__(self, device_bytes=64 * MiB, host_bytes=64 * MiB, **limits):
+        self.heaps, self.unordered = (device_bytes, host_bytes), []
+        self.objects = self.barriers = self.dispatches = self.lose_in = 0
+        self.always_lose, self.reads_pushes = False, True
+        # As a software device, which is reopened with no pause: its losses harm nothing.
+        adapter = replace(devices.adapters()[0], kind="software")
+        limits = replace(limits_of(adapter), staging_bytes=MiB // 4, argument_bytes=MiB // 16, checked=False, **limits)
+        self.device = Device(0, adapter, limits, lambda adapter, cached: SmallDriver(self, adapter, cached))
+
+    def touch(self, kind, source, target, size):
+        def meet(a, b, other):
+            return a < b + other and b < a + size
+
+        for earlier, read, written, other in self.unordered:
+            if earlier != "ordered" or kind == "copy":
+                assert not meet(source, written, other), "a read after a write has no barrier"
+                assert not meet(target, written, other) and not meet(target, read, other), "a write has no barrier"
+        self.unordered.append((kind, source, target, size))
+
+    def put(self, values, storage=None, first=0):
+        values = np.ascontiguousarray(values, np.int32)
+        storage = storage or self.device.allocate(values.nbytes)
+        self.device.upload(storage, 4 * first, values.ctypes.data, values.nbytes)
+        return storage
+
+    def get(self, storage):
+        landing = (ctypes.c_char * storage.nbytes)()
+        self.device.download(storage, 0, ctypes.addressof(landing), storage.nbytes)
+        return np.frombuffer(landing, np.int32)
+
+    def plan(self, count, in_place=False, **options):
+        plan = self.device.plan("add_one")
+        source = plan.operand(k.int32, (count,), (1,))
+        target = source if in_place else plan.empty((count,), k.int32)
+        plan.keep(target)
+        plan.launch(add_one, -(-count // 64), 64, target, source, count, **options)
+        return plan
+
+    def add_one(self, storage, in_place=False, plan=None):
+        storages = [storage]
+        self.device.run(plan or self.plan(storage.nbytes // 4, in_place), storages, [0])
+        return storages[-1]
+
+    def close(self):
+        interrupts.locks.remove(self.device.lock)
+        if self.device._link:
+            self.device._link.driver.close()
+
+
+@contextmanager
+def rig(*heaps, **limits):
+    made = Rig(*heaps, **limits)
+    try:
+        yield made
+    finally:
+        made.close()
