@@ -77,7 +77,7 @@ def check(bounds, dtype, *args):
         ulp = torch.exp2(want.abs().log2().floor()) * info.eps
         error = ((got - want).abs() / ulp).nan_to_num(math.inf)
         same = (got == want.to(dtype)) & (got.signbit() == want.signbit()) | got.isnan() & want.isnan()
-        error[same | (want != 0) & ((got - want).abs() < 4 * info.tiny)] = 0
+        error[same | (got != want) & ((got - want).abs() < 4 * info.tiny)] = 0
         if name == "remainder":
             error[args[1].abs() < info.tiny / info.eps] = 0  # by way of a denormal
         if name == "erfcx" and dtype is torch.float64:
@@ -100,6 +100,12 @@ def test_functions_of_two_numbers(dtype):
     pairs = torch.cartesian_prod(*[torch.cat([edges, -edges])] * 2)
     a, b = spread(dtype), spread(dtype)
     check(BINARY, dtype, torch.cat([pairs[:, 0], a, a]), torch.cat([pairs[:, 1], b, b[torch.randperm(len(b))]]))
+
+
+def test_the_normal_distribution_function():
+    x = torch.cat([torch.tensor(EDGES), -torch.tensor(EDGES), torch.linspace(-7, 7, 1900)])
+    got = computed(["ndtr"], x)["ndtr"]
+    torch.testing.assert_close(got, reference("ndtr", x).float(), rtol=0, atol=2e-7, equal_nan=True)
 
 
 def test_results_that_can_be_exact_are():

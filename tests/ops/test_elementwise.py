@@ -42,6 +42,19 @@ def test_truth_values():
 def test_numbers_meet_halves_as_on_the_cpu(dtype):
     x = torch.tensor([0.1, 0.3, 1e-3, -0.7]).to(dtype)
     same_as_cpu(lambda x: (x == 0.1, x > 0.3, x * 65536.0, x / 1e5, x * torch.tensor(7e4), x.nextafter(-x)), x)
+    same_as_cpu(lambda x: (x * 100).fmod(0.3), x)
+
+
+def test_the_sign_of_a_zero_divisor():
+    same_as_cpu(lambda x: (x / 0.0, x / -0.0), torch.ones(2))
+
+
+def test_a_cpu_scalar_is_read_but_never_written():
+    total, x = torch.tensor(1.0), torch.tensor(2.0).to("keel")
+    assert (total + x).item() == 3
+    with pytest.raises(RuntimeError, match="same device"):
+        total += x
+    assert (total.item(), x.item()) == (1, 2)
 
 
 def test_promotion():

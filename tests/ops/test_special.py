@@ -1,7 +1,9 @@
 """Against the CPU's float64, since its float32 functions are less accurate than Keel's."""
 
+import functools
 import math
 
+import mpmath
 import pytest
 import torch
 from torch import special
@@ -28,12 +30,26 @@ def numbers():
 @DTYPES
 @pytest.mark.parametrize(
     "name",
-    "gammaln digamma log_ndtr i0 i0e i1 i1e modified_bessel_k0 scaled_modified_bessel_k1 spherical_bessel_j0 "
-    "bessel_j0 bessel_j1 bessel_y0 bessel_y1 airy_ai".split(),
+    "gammaln digamma log_ndtr i0 i0e i1 i1e modified_bessel_k0 scaled_modified_bessel_k1 spherical_bessel_j0".split(),
 )
 def test_functions_of_one_number(name, dtype):
-    loose_on_cpu = name.startswith(("bessel", "airy"))
-    check(getattr(special, name), dtype, numbers(), slack=5, least=1e-5 * loose_on_cpu)
+    check(getattr(special, name), dtype, numbers(), slack=5)
+
+
+@DTYPES
+@pytest.mark.parametrize("name", ["bessel_j0", "bessel_j1", "bessel_y0", "bessel_y1", "airy_ai"])
+def test_waves_against_mpmath(name, dtype):
+    """The CPU's are off by up to a few millionths, in float64 too."""
+
+    def function(x):
+        if not x.is_cpu:
+            return getattr(special, name)(x)
+        exact = (
+            mpmath.airyai if name == "airy_ai" else functools.partial(getattr(mpmath, name[:6] + name[7]), int(name[8]))
+        )
+        return x.clone().apply_(lambda each: float(exact(each)))
+
+    check(function, dtype, torch.linspace(0.01 if "_y" in name else -12, 12, 40))
 
 
 @DTYPES

@@ -83,6 +83,7 @@ def _walk(row: _Row, width: int, visit: Callable[[Any, int], None]) -> None:
 def pointwise_rows(rows: Any, count: Any, shared: Any, *, function: Any, width: int) -> None:
     row = _my_row(rows, count)
     outputs, inputs = row.operands
+    outputs = [inputs[x] if isinstance(x, int) else x for x in outputs]
     inputs = [common if mine is None else mine for mine, common in zip(inputs, shared)]
     inputs = [x.buffer[0] if isinstance(x, _Lone) else x for x in inputs]
 
@@ -103,6 +104,12 @@ def _walked(job: Job) -> list[View]:
     return [*job.outputs, *(x for x in job.inputs if isinstance(x, View) and x.ndim)]
 
 
+def _outputs(job: Job) -> list[Any]:
+    """One that is also an input is given by its place among them: each address in a table costs host time."""
+    places = {id(x): k.Const(i) for i, x in enumerate(job.inputs) if isinstance(x, View) and x.ndim}
+    return [places.get(id(view), view) for view in job.outputs]
+
+
 def elementwise_many(plan: Plan, jobs: Iterable[Job]) -> None:
     """Does `elementwise` for each job, in any order. Alike ones whose views are dense share a launch.
 
@@ -113,7 +120,7 @@ def elementwise_many(plan: Plan, jobs: Iterable[Job]) -> None:
         first = job.outputs[0]
         if first.numel and first.is_dense and all(_in_step(first, view) for view in _walked(job)):
             lone = [isinstance(x, View) and not x.ndim for x in job.inputs]
-            kinds[job.function, flatten((job.outputs, job.inputs), []), tuple(lone)].append(job)
+            kinds[job.function, flatten((_outputs(job), job.inputs), []), tuple(lone)].append(job)
         else:
             elementwise(plan, *job)
     for alike in kinds.values():
@@ -135,7 +142,7 @@ def _launch(plan: Plan, jobs: list[Job]) -> None:
     ]
     shared = given(first, [not each for each in own])
     cost = width * _PASSES * (first.cost + len(_walked(first))) + 64
-    for rows, groups in _tables(plan, [(_walked(job), (job.outputs, given(job, own))) for job in jobs], width):
+    for rows, groups in _tables(plan, [(_walked(job), (_outputs(job), given(job, own))) for job in jobs], width):
         arguments = (k.Rows(rows), len(rows), shared)
         size = plan.target.group_size()
         plan.launch(pointwise_rows, groups, size, *arguments, cost=cost, function=first.function, width=width)

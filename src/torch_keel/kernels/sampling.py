@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,8 +45,13 @@ class Draws:
         return k.least((k.cast(self.bits(type_.bits), type_) + 0.5) * 2.0**-type_.bits, below_one)
 
     def normal(self, type_: k.Type) -> Any:
-        radius = k.native("sqrt", -2 * maths.log(self.uniform(type_)))
-        return radius * maths.sincospi(2 * self.uniform(type_))[1]
+        """Box and Muller's method, which makes two from two: a pair of neighbours shares its work."""
+        first, second = (copy.copy(self) for _ in range(2))
+        first._place, second._place = self._place & 2, self._place & 2 | 1
+        radius = k.native("sqrt", -2 * maths.log(first.uniform(type_)))
+        sine, cosine = maths.sincospi(2 * second.uniform(type_))
+        self._drawn = first._drawn
+        return radius * k.where(self._place & 1 == 1, sine, cosine)
 
 
 @dataclass(frozen=True)

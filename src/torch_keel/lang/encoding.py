@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch_keel.lang import types
 from torch_keel.lang.complex import Complex
-from torch_keel.lang.scalars import bitcast, cast, isnan, where
+from torch_keel.lang.scalars import bitcast, cast, copysign, greatest, isnan, least, where
 from torch_keel.lang.trace import current, exact
 from torch_keel.lang.types import Element, f32, i32, u32, unsigned
 from torch_keel.lang.values import Value, const, pure
@@ -74,8 +75,19 @@ def encode(values: list[Any], element: Element) -> list[Any]:
     return words
 
 
+def _to_half_precision(x: Value) -> Any:
+    """By adding a number whose last digit is the half's. Drivers drop a conversion there and back."""
+    exponent = least(greatest(bitcast(x, u32) & 0x7F800000, 113 << 23), 143 << 23)
+    shift = bitcast(exponent + (13 << 23), f32)
+    with exact():
+        size = abs(x) + shift - shift
+    return copysign(where(size > 65504, math.inf, size), x)
+
+
 def rounded(x: Any, element: Element) -> Any:
     """What storing `x` as the element and loading it again would give."""
     if (element.part or element).size >= 4 or element is types.bool8:
         return cast(x, element.type)
+    if element is types.float16:
+        return _to_half_precision(cast(x, f32))
     return decode(encode([x], element), element, 1)[0]

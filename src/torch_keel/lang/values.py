@@ -107,6 +107,10 @@ def _simplified(op: str, a: Value, b: Value) -> Any:
         return a
     if (left == 0 and op in ("add", "or", "xor")) or (left == 1 and op == "mul"):
         return b
+    if op == "and" and right is not None:
+        start, past = (a.args[0], _known(a.args[1])) if a.op == "add" else (a, 0)  # type: ignore[arg-type]
+        if past is not None and 0 <= right < current().multiples.get(id(start), 0):
+            return const(past & right, a.type)
     if (op == "mul" and 0 in (left, right)) or (op == "umod" and right == 1):
         return const(0, a.type)
     return None

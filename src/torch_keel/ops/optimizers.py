@@ -51,7 +51,7 @@ def _update(plan: Plan, step: _Step, lists: list[list[View]], numbers: list[Any]
 
     jobs = []
     for row, parameter in enumerate(lists[0]):
-        _, gradient, *states = views = [each[row] if each else None for each in lists]
+        views: list[Any] = [each[row] if each else None for each in lists]
         overlap.refuse_self_overlap(parameter)
         if not parameter.element.type.is_float or any(x and x.shape != parameter.shape for x in views):
             raise RuntimeError(
@@ -60,7 +60,7 @@ def _update(plan: Plan, step: _Step, lists: list[list[View]], numbers: list[Any]
             )
         given = (scale, found_inf, *(x[row] if isinstance(x, list) else x for x in numbers))
         lone = [argument(x, parameter.element.type) for x in given]
-        outputs = [x for x in (gradient if scale else None, parameter, *states) if x]
+        outputs = [x for x in (views[1] if scale else None, parameter, *views[2:]) if x]
         jobs.append(Job(step, outputs, [*lone[:2], *views, *lone[2:]], 100))
     elementwise_many(plan, jobs)
 
@@ -130,7 +130,7 @@ def _adagrad(plan: Plan, *lists: Any, lr: Any, lr_decay: Any, eps: Any, maximize
 
 def _on_lists(planner: Any, name: str, written: int, late: Sequence[Any]) -> Callable[..., None]:
     """An op whose first `written` arguments are lists that it updates, but for the second, of gradients."""
-    together = operation(planner, name, late)
+    together = operation(planner, f"{name}.lists", late)
 
     @functools.wraps(together)
     def kernel(*args: Any, **kwargs: Any) -> None:
@@ -162,7 +162,7 @@ for _name, _kernel in {
     "_fused_adagrad_": _on_lists(_adagrad, "_fused_adagrad_", 3, (3, *_NUMBERS)),
 }.items():
     for _overload in filter(registry.find, (_name, f"{_name}.tensor_lr")):
-        registry.register(_overload, _kernel)
+        registry.direct(_overload)(_kernel)
 
 
 def _one(plan: Plan, name: str, view: View, element: k.Element = k.float32) -> View:
@@ -185,7 +185,7 @@ def _unscale(plan: Plan, gradients: list[View], found_inf: View, inverse: View) 
 
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
-registry.register(_UNSCALE, _on_lists(_unscale, _UNSCALE, 1, ()))
+registry.direct(_UNSCALE)(_on_lists(_unscale, _UNSCALE, 1, ()))
 
 
 def _next_scale(scale: Any, streak: Any, found_inf: Any, growth: Any, backoff: Any, interval: Any) -> Any:

@@ -1,7 +1,7 @@
 """By default Adam and SGD make several passes over the parameters, and each costs the host time for every tensor.
 
 Here they make one. That is what ``fused=True`` does, but it keeps the step counts on the device, which shows in a
-``state_dict``. Halves keep to PyTorch's passes, which round after each.
+``state_dict``. Only float32 takes this way: halves are rounded after each pass, and would give other results.
 """
 
 import importlib
@@ -14,7 +14,6 @@ from torch_keel.frontend.wrapping import around
 from torch_keel.ops import optimizers, tensors
 
 _PLAIN = {Tensor, torch.nn.Parameter}
-_DTYPES = {torch.float32, torch.float64}
 
 
 def _suits(parameters: list[Tensor], gradients: list[Tensor], options: dict[str, Any]) -> bool:
@@ -27,7 +26,7 @@ def _suits(parameters: list[Tensor], gradients: list[Tensor], options: dict[str,
     return (
         all(isinstance(x, int | float | None) for x in options.values())
         and _PLAIN.issuperset(map(type, parameters + gradients))
-        and _DTYPES.issuperset([x.dtype for x in parameters])
+        and {x.dtype for x in parameters} == {torch.float32}
         and len({x.device for x in parameters}) == 1
     )
 

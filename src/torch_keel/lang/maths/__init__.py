@@ -12,7 +12,7 @@ from torch_keel.lang.maths import complex as _complex
 from torch_keel.lang.maths import division, exponential, trigonometric
 from torch_keel.lang.maths.division import absolute, floor_divide, fmod, hypot, remainder, trunc_divide
 from torch_keel.lang.maths.floats import branch, cases, clamp, floor, frexp, isfinite, polynomial
-from torch_keel.lang.maths.gaussian import erf, erfc, erfcx, erfinv, log_ndtr, ndtri
+from torch_keel.lang.maths.gaussian import erf, erfc, erfcx, erfinv, log_ndtr, ndtr, ndtri
 from torch_keel.lang.maths.trigonometric import atan2, sincos, sincospi
 
 
@@ -49,6 +49,6 @@ atan = _or_complex(trigonometric.atan)
 __all__ = [
     "absolute", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "branch", "cases", "clamp", "cos", "cosh",
     "divide", "erf", "erfc", "erfcx", "erfinv", "exp", "exp2", "expm1", "floor", "floor_divide", "fmod", "frexp",
-    "hypot", "isfinite", "log", "log10", "log1p", "log2", "log_ndtr", "ndtri", "polynomial", "pow", "remainder",
+    "hypot", "isfinite", "log", "log10", "log1p", "log2", "log_ndtr", "ndtr", "ndtri", "polynomial", "pow", "remainder",
     "rsqrt", "sigmoid", "sin", "sincos", "sincospi", "sinh", "sqrt", "tan", "tanh", "trunc_divide",
 ]  # fmt: skip

@@ -48,7 +48,7 @@ def sqrt(z: Complex) -> Complex:
     large = division.sqrt(0.5 * (abs(z.real * down) + hypot(z.real * down, z.imag * down))) * up
     small = k.where(large == 0, 0.0, division.divide(abs(z.imag), 2 * large))
     x, y = k.where(z.real < 0, (small, large), (large, small))
-    return k.where(k.isinf(z.imag), Complex(INF, z.imag), Complex(x, k.copysign(y, z.imag)))  # type: ignore[no-any-return]
+    return k.where(k.isinf(z.imag), Complex(INF, z.imag), Complex(x, k.copysign(y, z.imag)))
 
 
 def rsqrt(z: Complex) -> Complex:
@@ -63,7 +63,7 @@ def exp(z: Complex) -> Complex:
     again = k.where(far, size, 1.0)
     result = Complex(size * cosine * again, _times(again, _times(size, sine)))
     limit = k.where(z.real > 0, Complex(z.real, NAN), 0.0)
-    return k.where(k.isinf(z.real) & ~isfinite(z.imag), limit, result)  # type: ignore[no-any-return]
+    return k.where(k.isinf(z.real) & ~isfinite(z.imag), limit, result)
 
 
 def exp2(z: Complex) -> Complex:
@@ -105,7 +105,7 @@ def log10(z: Complex) -> Complex:
 def pow(z: Any, w: Any) -> Complex:
     type_ = (z if isinstance(z, Complex) else w).type
     z, w = k.cast(z, type_), k.cast(w, type_)
-    return k.where((w == 0) & (z != 0), 1.0, exp(w * log(z)))  # type: ignore[no-any-return]
+    return k.where((w == 0) & (z != 0), 1.0, exp(w * log(z)))
 
 
 def sigmoid(z: Complex) -> Complex:

@@ -63,7 +63,7 @@ def _divide_integers(a: Any, b: Any) -> tuple[Any, Any]:
     """As C does. A divisor of zero counts as one: the caller reports it."""
     b = k.where(b == 0, 1, b)
     if a.type.kind == "uint":
-        return divmod(a, b)  # type: ignore[no-any-return]
+        return divmod(a, b)
     top, bottom = (k.cast(negated_if(x < 0, x), k.unsigned(x.type)) for x in (a, b))
     quotient = negated_if(a ^ b < 0, k.cast(top // bottom, a.type))
     return quotient, a - quotient * b

@@ -142,7 +142,7 @@ def _incomplete(a: Any, x: Any) -> tuple[Any, Any]:
     at_end, at_start = (a == 0) | k.isinf(x), (x == 0) | k.isinf(a)
     upper, tail = (upper | at_end) & ~at_start, k.where(at_end | at_start, 0.0, tail)
     tail = k.where((a >= 0) & (x >= 0) & ~(at_end & at_start & (a == x)), tail, NAN)
-    return k.where(upper, (1 - tail, tail), (tail, 1 - tail))  # type: ignore[no-any-return]
+    return k.where(upper, (1 - tail, tail), (tail, 1 - tail))
 
 
 def igamma(a: Any, x: Any) -> Any:

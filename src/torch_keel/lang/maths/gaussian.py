@@ -28,6 +28,18 @@ def erf(x: Any) -> Any:
     return k.where(size < 1, x * _erf_near_zero(x * x), k.copysign(far, x))
 
 
+_NDTR_END = 5.5  # past this a float32 cannot tell the distribution function from 1
+_log2_mills = Fit(lambda mp, x: (mp.log(mp.ncdf(-x)) + x * x / 2) / mp.log(2), 0, _NDTR_END)
+
+
+def ndtr(x: Any) -> Any:
+    """The normal distribution function, within a few ULP of 1. The device's own exp2 is good enough for that."""
+    if x.type is k.f64:
+        return k.fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
+    tail = k.native("exp2", k.fma(x * x, -0.5 / math.log(2), _log2_mills(k.least(abs(x), _NDTR_END))))
+    return k.where(x > 0, 1 - tail, tail)
+
+
 def _flattened_erfcx(mp: Any, t: Any) -> Any:
     x = 2.5 * (1 + t) / (1 - t)
     return mp.erfc(x) * mp.exp(x * x) * (x + 0.5)

@@ -72,7 +72,7 @@ def _reduced(x: Any) -> tuple[Any, Any]:
     result = k.var((n, r))
     with k.when(abs(x) > pick(x, 6000.0, 1.5e6)):
         result.value = _reduced_from_afar(x)
-    return result.value  # type: ignore[no-any-return]
+    return result.value
 
 
 def _turned(n: Any, r: Any) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ def relu(x: Any) -> Any:
 
 
 define("relu", relu, cost=2)
-define("_add_relu", lambda a, b, alpha: relu(k.fma(b, alpha, a)))
+define("_add_relu", lambda a, b, alpha, *, element: relu(k.rounded(k.fma(b, alpha, a), element)))
 define("threshold", lambda x, threshold, value: k.where(x <= threshold, value, x), cost=2)
 define("threshold_backward", lambda grad, x, threshold: k.where(x <= threshold, 0, grad), cost=2)
 define("hardtanh", clamp)
@@ -33,13 +33,13 @@ define("_prelu_kernel_backward", lambda grad, x, slope: k.where(x > 0, (grad, 0.
 define("hardsigmoid", lambda x: maths.divide(maths.clamp(x + 3, 0.0, 6.0), 6.0))
 define("hardsigmoid_backward", lambda grad, x: k.where(abs(x) < 3, grad * (1 / 6), 0.0))
 define("hardswish", lambda x: maths.divide(x * maths.clamp(x + 3, 0.0, 6.0), 6.0))
-define("hardswish_backward", lambda grad, x: maths.cases(x <= -3, 0.0, x < 3, grad * k.fma(x, 1 / 3, 0.5), grad))
+define("hardswish_backward", lambda grad, x: maths.cases(x <= -3, 0.0, x >= 3, grad, grad * k.fma(x, 1 / 3, 0.5)))
 define("hardshrink", lambda x, edge: k.where(abs(x) <= edge, 0.0, x), rounds=True)
 define("softshrink", lambda x, edge: x - maths.clamp(x, -edge, edge), suspect=lambda edge: edge < 0)
 define("hardshrink_backward softshrink_backward", lambda g, x, edge: k.where(abs(x) <= edge, 0.0, g), rounds=True)
 
 define("sigmoid", maths.sigmoid, cost=32)
-define("sigmoid_backward", lambda grad, y: grad * k.conj((1 - y) * y))
+define("sigmoid_backward", lambda grad, y: grad * k.conj(1 - y) * k.conj(y))
 define("tanh_backward", lambda grad, y: grad * k.conj(1 - y * y))
 
 
@@ -71,7 +71,7 @@ _GELU_SLOPE, _GELU_CUBE = 2 * math.sqrt(2 / math.pi), 0.044715
 def _gelu_gate(x: Any, approximate: str) -> Any:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 = sigmoid(2u)
         return maths.sigmoid(_GELU_SLOPE * x * k.fma(x * x, _GELU_CUBE, 1.0))
-    return k.fma(maths.erf(x * math.sqrt(0.5)), 0.5, 0.5)
+    return maths.ndtr(x)
 
 
 def _gelu_backward(grad: Any, x: Any, approximate: str) -> Any:

@@ -124,7 +124,10 @@ def overloads(packet: str) -> Iterator[tuple[str, OpOverload]]:
 
 
 def late_arguments(op: OpOverload) -> list[Any]:
-    return [key for i, each in enumerate(op._schema.arguments) if operands.is_numeric(each) for key in (i, each.name)]
+    late = [
+        (i, each.name) for i, each in enumerate(op._schema.arguments) if operands.is_numeric(each) and not each.is_write
+    ]
+    return [key for keys in late for key in keys]
 
 
 def _signature(op: OpOverload) -> list[str]:

@@ -17,7 +17,7 @@ for _name in (
 
 
 def logaddexp(a: Any, b: Any) -> Any:
-    large, small = k.where(_real(a) > _real(b), (a, b), (b, a))
+    large, small = k.where(_real(a) < _real(b), (b, a), (a, b))
     same_infinity = k.isinf(_real(a)) & (_real(a) == _real(b))
     return k.where(same_infinity, large, large + maths.log1p(maths.exp(small - large)))
 

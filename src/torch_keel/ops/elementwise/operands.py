@@ -76,7 +76,7 @@ def _on_cpu(op: OpOverload, sketches: Sequence[Any]) -> tuple[list[Any], Any]:
 
 
 def _ask(op: OpOverload, sketches: Sequence[Any]) -> tuple[list[Any], Any]:
-    return inference.on_stand_ins(lambda: _on_cpu(op, sketches))  # type: ignore[no-any-return]
+    return inference.on_stand_ins(lambda: _on_cpu(op, sketches))
 
 
 def promote(op: OpOverload, functional: OpOverload, values: Sequence[Any]) -> tuple[k.Element, list[k.Element]]:
@@ -91,9 +91,9 @@ def _promote(op: OpOverload, functional: OpOverload, _default: Any, *sketches: A
     args, results = _ask(functional, sketches)
     dtypes = [result.dtype for result in (results if isinstance(results, tuple) else (results,))]
     common = dtypes[0]
-    if common is torch.bool or (sketches[0].dtype.is_complex if isinstance(sketches[0], _Tensor) else False):
-        if not common.is_complex:
-            common = torch.result_type(args[0], args[min(1, len(args) - 1)])
+    from_complex = isinstance(args[0], torch.Tensor) and args[0].is_complex() and not common.is_complex
+    if common is torch.bool or from_complex:
+        common = torch.result_type(args[0], next(x for x in (*args[1:2], args[0]) if x is not None))
     return element_of(common), [element_of(dtype) for dtype in dtypes]
 
 
@@ -107,10 +107,13 @@ def checked(
     low, high = info.min, info.max
 
     @functools.lru_cache(8)
-    def tried(number: Any) -> Any:
+    def try_on_cpu(number: Any) -> None:
         mine = sketches[place]
         mine = mine._replace(value=number) if isinstance(mine, _Tensor) else number
         _ask(op, [*sketches[:place], mine, *sketches[place + 1 :]])
+
+    def tried(number: Any) -> Any:
+        try_on_cpu(number)
         if dtype is torch.bool:
             return bool(number)
         number = number if dtype.is_complex else number.real

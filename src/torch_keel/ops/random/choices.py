@@ -95,8 +95,8 @@ def multinomial(weights: Tensor, count: int, replacement: bool = False, *, gener
         raise RuntimeError("multinomial: number of categories cannot exceed 2^24")
     key, extremes = keys.draw(generator, weights.device), weights.aminmax(dim=-1, keepdim=True)
     if count == 1:
-        return _run_scores(weights, *extremes, key).argmax(-1, keepdim=True)  # type: ignore[no-any-return]
+        return _run_scores(weights, *extremes, key).argmax(-1, keepdim=True)
     if not replacement:
-        return _run_scores(weights, *extremes, key).topk(count).indices  # type: ignore[no-any-return]
+        return _run_scores(weights, *extremes, key).topk(count).indices
     sums = _run_shares(weights, *extremes).cumsum(-1)
     return torch.searchsorted(sums, _run_points(sums[..., -1:], count, key), right=True)

@@ -144,9 +144,14 @@ def _bounds(dtype: torch.dtype, low: int, high: int | None) -> tuple[int, int]:
 
 @registry.direct("random_", "random_.from")
 def random_(x: Tensor, low: int = 0, high: int | None = None, *, generator: torch.Generator | None = None) -> Tensor:
-    return _fill_integers(x, *_bounds(x.dtype, low, high), keys.draw(generator, x.device))  # type: ignore[no-any-return]
+    return _fill_integers(x, *_bounds(x.dtype, low, high), keys.draw(generator, x.device))
 
 
 @registry.direct("random_.to")
 def random_to(x: Tensor, high: int, *, generator: torch.Generator | None = None) -> Tensor:
     return random_(x, 0, high, generator=generator)
+
+
+@registry.direct("bernoulli.out")
+def bernoulli_out(p: Tensor, *, generator: torch.Generator | None = None, out: Tensor) -> Tensor:
+    return out.resize_(p.shape).bernoulli_(p, generator=generator)

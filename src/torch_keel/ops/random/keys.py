@@ -31,7 +31,7 @@ def sampler(*names: str, late: Collection[str] = ()) -> Callable[[Planner], Plan
 
     def decorate(planner: Planner) -> Planner:
         for name in names:
-            registry.register(name, _keyed(name, operation(planner, name, ("key", *late))))
+            registry.direct(name)(_keyed(name, operation(planner, f"{name}.keyed", ("key", *late))))
         return planner
 
     return decorate

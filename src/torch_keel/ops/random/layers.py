@@ -42,7 +42,7 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Ten
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     if not 0 <= p <= 1:
         raise RuntimeError(f"native_dropout: the probability has to be between 0 and 1, but got {p}")
-    return _run_dropout(x, p, keys.draw(None, x.device))  # type: ignore[no-any-return]
+    return _run_dropout(x, p, keys.draw(None, x.device))
 
 
 define("native_dropout_backward", lambda grad, mask, scale: grad * k.where(mask, scale, 0.0), cost=2)
@@ -72,7 +72,7 @@ def rrelu(
 ) -> Tensor:
     if not training:
         return torch.nn.functional.leaky_relu(x, (low + high) / 2)
-    return _run_rrelu(x, noise, low, high, keys.draw(generator, x.device))  # type: ignore[no-any-return]
+    return _run_rrelu(x, noise, low, high, keys.draw(generator, x.device))
 
 
 @registry.direct("rrelu_with_noise_")

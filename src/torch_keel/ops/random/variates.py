@@ -92,4 +92,4 @@ def sample_dirichlet(concentration: Tensor, generator: torch.Generator | None = 
     info = torch.finfo(concentration.dtype)
     wide = concentration.to(torch.promote_types(concentration.dtype, torch.float32))
     shares = _log_gammas(wide, keys.draw(generator, wide.device)).softmax(-1)
-    return shares.clamp_(info.tiny, 1 - info.eps / 2).to(concentration.dtype)  # type: ignore[no-any-return]
+    return shares.clamp_(info.tiny, 1 - info.eps / 2).to(concentration.dtype)
