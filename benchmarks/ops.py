@@ -4,7 +4,8 @@
 
 A time is the best of three batches of calls, divided by the calls, with the device idle at both ends. float32 means
 full precision on both sides. A ratio above 1 means that Keel is faster. The ops marked for growth run again at ten
-times the size, where they should take little more than ten times as long.
+times the size, where they should take little more than ten times as long, unless outgrowing a cache
+slows the other device as much.
 """
 
 import argparse
@@ -18,8 +19,8 @@ import time
 import torch
 import torch.nn.functional as F
 
-BATCH_SECONDS = 0.03
-LEAST_MEAN, LEAST_RATIO, MOST_GROWTH = 0.6, 0.1, 15
+WARM_SECONDS, BATCH_SECONDS = 0.3, 0.03
+LEAST_MEAN, LEAST_RATIO, MOST_GROWTH = 0.6, 0.1, 1.5
 LONG, SIDE = 2**26, 8192
 
 
@@ -124,7 +125,8 @@ def seconds_per_call(device, function, *args):
 
     for _ in range(3):  # compiling, tuning, and learning the kernel's speed
         once = batch(1)
-    return min(batch(max(1, min(200, int(BATCH_SECONDS / once)))) for _ in range(3))
+    batch(max(1, int(WARM_SECONDS / once)))  # an idle GPU lowers its clock
+    return min(batch(max(1, int(BATCH_SECONDS / once))) for _ in range(3))
 
 
 def measure(device, shrink, names):
@@ -151,7 +153,7 @@ def compare(beside, shrink, names):
         {row["name"]: row for row in results([*command, device], every, 120)} for device in ("keel", beside)
     )
     print(f"{'op':24}{'keel, ms':>10}{beside + ', ms':>10}{'ratio':>8}")
-    ratios, growths, failed = {}, [], False
+    ratios, failed = {}, False
     for name in every:
         if error := ours[name].get("error") or theirs[name].get("error"):
             print(f"{name:24}{error}")
@@ -162,14 +164,15 @@ def compare(beside, shrink, names):
         if name in names:
             ratios[name] = other / mine
         elif (base := name.removesuffix(LARGER)) in ratios:
-            growths.append(mine / ours[base]["seconds"])
-            line += f"   grew {growths[-1]:.1f} times; {beside} {other / theirs[base]['seconds']:.1f}"
+            growth, their_growth = mine / ours[base]["seconds"], other / theirs[base]["seconds"]
+            failed |= growth > MOST_GROWTH * max(10, their_growth)
+            line += f"   grew {growth:.1f} times; {beside} {their_growth:.1f}"
         print(line)
     if not ratios:
         return False
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
     print(f"geometric mean of {len(ratios)}: {mean:.2f}; the lowest: {ratios[worst]:.2f} ({worst})")
-    return not failed and mean >= LEAST_MEAN and ratios[worst] >= LEAST_RATIO and max(growths, default=0) <= MOST_GROWTH
+    return not failed and mean >= LEAST_MEAN and ratios[worst] >= LEAST_RATIO
 
 
 def main():

@@ -6,7 +6,7 @@ from harness import same_as_cpu
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}
 
 
-@pytest.mark.parametrize("length", [1, 8, 60, 97, 4096, 5003])
+@pytest.mark.parametrize("length", [1, 8, 60, 97, 1000, 4096, 5003, 49_152])
 def test_any_length(length):
     x = torch.randn(3, length, dtype=torch.cfloat)
     same_as_cpu(torch.fft.fft, x, norm="ortho", **CLOSE)
@@ -20,7 +20,7 @@ def test_real_signals_and_their_gradients(length):
 
 
 def test_along_an_outer_axis():
-    same_as_cpu(torch.fft.fft, torch.randn(8, 3, 5, dtype=torch.cfloat), dim=0, strides=True, **CLOSE)
+    same_as_cpu(torch.fft.fft, torch.randn(60, 3, 5, dtype=torch.cfloat), dim=0, strides=True, **CLOSE)
 
 
 def test_float64_is_not_narrowed():

@@ -50,6 +50,17 @@ OUT_OF_SCOPE = {
 KNOWN: list[tuple[str, str, str, str]] = [
     ("special.bessel_* special.airy_ai", "float64", "*", "The CPU's have 6 to 8 right digits; Keel's have 13 or more."),
     ("sort msort mode", "*float16", "gradients", "The CPU's sort is not stable, so it picks others among equals."),
+    ("topk kthvalue *median", "*float16", "gradients", "Any of several equal elements may be chosen."),
+    ("masked_fill", "*", "errors", "A complex value on the device is not read back to see if it fits an integer."),
+    ("narrow_copy", "*", "errors", "A bad dimension is an IndexError, as on CUDA."),
+    ("narrow_copy *.avg_pool3d", "*", "out", "The CPU ignores the strides of `out`; Keel keeps to them."),
+    ("addbmm", "*", "inplace", "The CPU resizes a tensor that is too small for the result; Keel raises."),
+    ("_batch_norm_with_update", "*float16", "*", "The saved statistics are float32, as on CUDA."),
+    ("*.fractional_max_pool?d", "*float16", "*", "The windows are placed in float32, as on CUDA."),
+    ("*.interpolate.bi*", "uint8", "*", "The CPU's weights are fixed-point, so a level or two may differ."),
+    ("matrix_exp", "float16", "*", "The samples overflow, on the CPU too."),
+    ("logcumsumexp", "complex*", "*", "The imaginary part may differ by a multiple of 2π."),
+    ("special.bessel_* special.airy_ai", "float64", "*", "The CPU's own error is about 1e-8."),
 ]
 
 

@@ -19,6 +19,7 @@ def entries():
 
     # This wrapper hides a sample's use of the generator, which is how the sweep knows a random result.
     catalogue.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    torch.cuda.is_available = lambda: False  # or some samples would be made there
     return {entry.full_name: entry for entry in catalogue.op_db}
 
 

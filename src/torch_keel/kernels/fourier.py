@@ -1,18 +1,20 @@
 """Discrete Fourier transforms of any length, along the middle axis of [outer, length, inner].
 
-A length with small factors takes one Stockham pass for each, with the butterfly in registers. Any other length
+A length with small factors takes Stockham passes, each as long as fits in shared memory. Any other length
 becomes a convolution of a power-of-two length, by Bluestein's identity.
 """
 
 from __future__ import annotations
 
 import cmath
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.elementwise import elementwise, for_each, generate
-from torch_keel.kernels.layout import Strided, power_of_two
+from torch_keel.kernels.layout import Strided, ceil_div, divisors, power_of_two, unravel
 from torch_keel.lang import maths
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
@@ -39,11 +41,11 @@ class _Source(NamedTuple):
 
 class _Sink(NamedTuple):
     lines: Strided
-    kept: Any
+    kept: Any  # None if all are
     scale: Any  # for the real and the imaginary part
 
     def put(self, at: Sequence[Any], i: Any, z: k.Complex) -> None:
-        with k.when(i < self.kept):
+        with k.when(i < self.kept) if self.kept is not None else contextlib.nullcontext():
             self.lines.put([at[0], i, at[2]], k.Complex(z.real * self.scale.real, z.imag * self.scale.imag))
 
 
@@ -51,14 +53,17 @@ def _source(view: View, length: int, type_: k.Type, sign: int = 1, halved: bool 
     return _Source(Strided.of(view), length, k.Scalar(sign, type_.real), halved)
 
 
-def _sink(view: View, type_: k.Type, sign: int = 1, scale: float = 1) -> _Sink:
-    return _Sink(Strided.of(view), view.shape[1], k.Scalar(complex(scale, scale * sign), type_))
+def _sink(view: View, type_: k.Type, sign: int = 1, scale: float = 1, cut: bool = False) -> _Sink:
+    return _Sink(Strided.of(view), view.shape[1] if cut else None, k.Scalar(complex(scale, scale * sign), type_))
 
 
 def _root(power: Any, order: Any, type_: k.Type) -> k.Complex:
     """exp(-2 pi i power / order), for 0 <= power < order."""
     nearest = k.where(2 * power > order, power - order, power)
-    sine, cosine = maths.sincospi(-2 * maths.divide(k.cast(nearest, type_), k.cast(order, type_)))
+    if isinstance(order, int):
+        sine, cosine = maths.sincospi(k.cast(nearest, type_) * (-2 / order))
+    else:
+        sine, cosine = maths.sincospi(-2 * maths.divide(k.cast(nearest, type_), k.cast(order, type_)))
     return k.Complex(cosine, sine)
 
 
@@ -85,46 +90,112 @@ def _butterfly(values: list[k.Complex]) -> list[k.Complex]:
     return results
 
 
-def _stockham(at: list[Any], source: _Source, sink: _Sink, done: Any, apart: Any, radix: int) -> None:
-    """Joins `radix` transforms of length `done` into one."""
-    values = [source.get(at, at[1] + i * apart) for i in range(radix)]
-    within, span = at[1] % done, k.size_of(done)
-    # Each twiddle is a product of few exact ones, so that errors do not pile up.
-    twiddles: dict[int, k.Complex] = {}
-    for i in range(1, radix):
-        low = i & -i
-        twiddles[i] = (
-            twiddles[low] * twiddles[i - low] if i != low else _root(within * i, span * radix, source.sign.type)
-        )
-        values[i] = values[i] * twiddles[i]
-    for i, z in enumerate(_butterfly(values)):
-        sink.put(at, (at[1] - within) * radix + within + i * span, z)
+def _twiddled(values: list[k.Complex], power: Any, order: Any) -> list[k.Complex]:
+    """Value i times root ** (i * power). Each factor is a product of few exact roots, so errors do not pile up."""
+    roots: dict[int, k.Complex] = {}
+    for i in range(1, len(values)):
+        part = i & -i if i & i - 1 else i // 2
+        roots[i] = _root(power * i, order, values[0].type.real) if i in (1, 4) else roots[part] * roots[i - part]
+    return [values[0], *(values[i] * root for i, root in roots.items())]
 
 
-def _radices(length: int) -> list[int] | None:
-    radices = []
+class _Pass(NamedTuple):
+    """Joins transforms of length `done`, a block of them at a time. A block's items lie `apart` along the line."""
+
+    count: Any  # of blocks
+    sizes: Any  # to unravel a block's number
+    done: Any  # None in the first pass
+    apart: Any
+
+
+def _stockham(
+    source: _Source, sink: _Sink, work: _Pass, *, radices: Sequence[int], blocks: int, across: tuple[bool, bool]
+) -> None:
+    """A workgroup takes some blocks through a stage for each radix, and they change hands in shared memory.
+
+    `across` says whether neighbouring blocks, not neighbouring items, are neighbours in the source and in the sink.
+    """
+    length, team, me = math.prod(radices), k.group_size() // blocks, k.local_id()
+    type_ = k.c64 if source.sign.type is k.f32 else k.c128
+    table: Any = k.shared(type_, blocks * _pitch(length)) if len(radices) > 1 else None
+    done = 1
+    for stage, radix in enumerate(radices):
+        first, last, count = stage == 0, stage == len(radices) - 1, length // radix
+        block, lane = (me % blocks, me // blocks) if across[not first] else (me // team, me % team)
+        number = k.group_id() * blocks + block
+        at = unravel(k.least(number, work.count - 1), work.sizes)
+        span, within = (1, 0) if work.done is None else (k.size_of(work.done), at[1] % work.done)
+
+        def slot(item: Any) -> Any:
+            return block * _pitch(length) + item + (item >> 4)
+
+        results = []
+        for start in range(0, count, team):
+            j = k.least(lane + start, count - 1)
+            items = [j + i * count for i in range(radix)]
+            if not first:
+                values = _twiddled([table[slot(item)] for item in items], j % done, done * radix)
+            else:
+                values = [source.get(at, at[1] + item * work.apart) for item in items]
+                if work.done is not None:
+                    values = _twiddled(values, within * count, span * length)
+                    if count > 1:
+                        shift = _root(within * j, span * length, type_.real)
+                        values = [z * shift for z in values]
+            results.append((lane + start < count, (j - j % done) * radix + j % done, _butterfly(values)))
+        if not (first or last):
+            k.barrier()
+        for wanted, base, values in results:
+            with k.when(wanted & (number < work.count) if last else wanted):
+                for i, z in enumerate(values):
+                    if last:
+                        sink.put(at, (at[1] - within) * length + within + (base + i * done) * span, z)
+                    else:
+                        table[slot(base + i * done)] = z
+        if not last:
+            k.barrier()
+        done *= radix
+
+
+def _pitch(length: int) -> int:
+    """A gap after every 16 items, and an odd total, spread strided accesses over the banks of shared memory."""
+    return (length + length // 16) | 1
+
+
+def _factors(length: int, largest: int) -> list[int] | None:
+    factors = []
     while length > 1:
-        radices.append(next(radix for radix in range(_LARGEST_RADIX, 0, -1) if length % radix == 0))
-        if radices[-1] == 1:
+        factors.append(next(factor for factor in range(min(largest, length), 0, -1) if length % factor == 0))
+        if factors[-1] == 1:
             return None
-        length //= radices[-1]
-    return radices or [1]
+        length //= factors[-1]
+    return factors or [1]
 
 
 def _passes(plan: Plan, source: _Source, sink: _Sink, shape: Sequence[int], type_: k.Type) -> None:
     outer, length, inner = shape
-    radices = _radices(length)
-    if radices is None:
+    if not _factors(length, _LARGEST_RADIX):
         _bluestein(plan, source, sink, shape, type_)
         return
-    spare = [plan.empty(shape, k.holder(type_)) for _ in radices[1:3]]
+    target, size = plan.target, plan.target.group_size()
+    room = min(size * _LARGEST_RADIX, power_of_two(target.shared_memory // (type_.bits // 8) * 7 // 8) // 2)
+    # Unless a block is a whole line in one piece, a workgroup needs a few of them for its accesses to coalesce.
+    largest = _LARGEST_RADIX if target.emulated else room if length <= room and inner == 1 else room // 4
+    lengths = _factors(length, largest) or []
+    spare = [plan.empty(shape, k.holder(type_)) for _ in lengths[1:3]]
     done = 1
-    for i, radix in enumerate(radices):
-        between = spare[i % 2] if i + 1 < len(radices) else None
-        target = _sink(between, type_) if between else sink
-        arguments = (source, target, k.Divisor(done), length // radix, k.Const(radix))
-        for_each(plan, _stockham, (outer, length // radix, inner), *arguments, cost=40 * radix)
-        source, done = _source(between, length, type_) if between else source, done * radix
+    for i, part in enumerate(lengths):
+        radices = tuple(_factors(part, _LARGEST_RADIX) or ())
+        team, apart = min(part // radices[0], size), length // part
+        blocks = min(size // team, room // part) if len(radices) > 1 else size
+        between = spare[i % 2] if i + 1 < len(lengths) else None
+        work = _Pass(outer * apart * inner, divisors((outer, apart, inner)), k.Divisor(done) if i else None, apart)
+        across = (apart * inner > 1, done * inner > 1) if len(radices) > 1 else (True, True)
+        arguments = (source, _sink(between, type_) if between else sink, work)
+        options: dict[str, Any] = {"radices": radices, "blocks": blocks, "across": across}
+        cost = 40 * len(radices) * part // team
+        plan.launch(_stockham, ceil_div(work.count, blocks), blocks * team, *arguments, cost=cost, **options)
+        source, done = _source(between, length, type_) if between else source, done * part
 
 
 def _chirp(i: Any, length: Any, type_: k.Type) -> k.Complex:
@@ -171,4 +242,6 @@ def transform(plan: Plan, out: View, x: View, length: int, inverse: bool = False
     """`x` may be real, and then `out` may keep only the first half. If `out` is real, `x` is such a half."""
     type_, sign = k.c128 if x.element.type.real is k.f64 else k.c64, -1 if inverse else 1
     source = _source(x, length, type_, sign, halved=not out.element.type.is_complex)
-    _passes(plan, source, _sink(out, type_, sign, scale), (x.shape[0], length, x.shape[2]), type_)
+    _passes(
+        plan, source, _sink(out, type_, sign, scale, out.shape[1] < length), (x.shape[0], length, x.shape[2]), type_
+    )

@@ -55,8 +55,7 @@ def _space(name: str, out: Tensor, start: Any, end: Any, count: int, base: float
         raise RuntimeError(f"{name}: number of steps must be non-negative, but got {count}")
     if out.dtype == torch.bool and count > 1:
         raise NotImplementedError(f"{name}: not implemented for bool")
-    if base is None or out.is_floating_point():
-        start, end = (torch.full((), x, dtype=out.dtype, device="cpu").item() for x in (start, end))
+    start, end = (torch.full((), x, dtype=out.dtype, device="cpu").item() for x in (start, end))
     if out.numel() != count:
         out.resize_(count)
     if count == 1:

@@ -54,12 +54,13 @@ def deliver(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], name
     pairs = list(zip(_tensors(targets), _tensors(results)))
     if any(target.dtype != result.dtype for target, result in pairs):
         _check_dtypes(op, args, kwargs, pairs)
+    broadcasts = torch.Tag.pointwise in op.tags or op._opname == "addr"
     for target, result in pairs:
         if target.device != result.device:
             raise RuntimeError(
                 f"{op._opname}: Expected out tensor to have device {result.device}, but got {target.device} instead"
             )
-        if target.shape != result.shape and not names:
+        if target.shape != result.shape and (not names or (broadcasts and any(target is x for x in args))):
             raise RuntimeError(
                 f"{op._opname}: output with shape {list(target.shape)} doesn't match the broadcast shape "
                 f"{list(result.shape)}"
@@ -98,6 +99,7 @@ def _verdict(
     """Some ops convert their result and some refuse to, by no general rule: so ask the CPU, with small stand-ins."""
     small = all(x.numel() <= _LARGEST_STAND_IN for x in _tensors((args, kwargs)))
     elementwise = torch.Tag.pointwise in op.tags
+    kwargs = {word: None if word == "generator" else value for word, value in kwargs.items()}
 
     def error_with(dtypes: dict[int, torch.dtype]) -> tuple[type[Exception], str] | None:
         def stand_in(x: Tensor) -> Tensor:
@@ -113,7 +115,7 @@ def _verdict(
             return type(error), str(error)
         return None
 
-    if torch.Tag.nondeterministic_seeded not in op.tags:
+    with torch.random.fork_rng(devices=[]):
         refusal = error_with({})
         if refusal is None or not error_with({id(target): result.dtype for target, result in pairs}):
             return refusal
