@@ -165,6 +165,11 @@ class _Emitter:
             return self.typed("ConvertSToF" if source.kind == "int" else "ConvertUToF", to, x)
         if source.bits == to.bits:
             return self.typed("Bitcast", to, x)
+        if source.kind == "int" and to.bits > source.bits and self.target.emulated:
+            # Mesa 22's software driver compares a widened integer with a constant as if it had no sign.
+            half = self.module.constant(32)
+            raised = self.typed("ShiftLeftLogical", to, self.typed("UConvert", unsigned(to), x), half)
+            return self.typed("ShiftRightArithmetic", to, raised, half)
         if source.kind == "int":
             return self.typed("SConvert", to, x)
         resized = self.typed("UConvert", unsigned(to), x)
