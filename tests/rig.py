@@ -49,7 +49,8 @@ class SmallDriver(Driver):
 
     def commands(self, stamps):
         made, rig = super().commands(stamps), self.rig
-        real = {name: getattr(made, name) for name in ("push", "copy", "barrier", "kernel_barrier", "submit", "done")}
+        names = ("push", "dispatch", "copy", "barrier", "kernel_barrier", "submit", "done")
+        real = {name: getattr(made, name) for name in names}
         rig.objects += 1
 
         def address(buffer):
@@ -62,6 +63,10 @@ class SmallDriver(Driver):
                 if not first:
                     rig.touch("kernel", source, target, 4 * count)
             real["push"](size, data)
+
+        def dispatch(columns, rows, layers):
+            rig.groups += columns * rows
+            real["dispatch"](columns, rows, layers)
 
         def copy(source, start, target, at, size):
             rig.touch("copy", address(source) + start, address(target) + at, size)
@@ -87,16 +92,14 @@ class SmallDriver(Driver):
                 raise DriverLostError("a loss made by the test")
             return real["done"]()
 
-        vars(made).update(
-            push=push, copy=copy, barrier=barrier, kernel_barrier=kernel_barrier, submit=submit, done=done
-        )
+        vars(made).update(zip(names, (push, dispatch, copy, barrier, kernel_barrier, submit, done)))
         return made
 
 
 class Rig:
     def __init__(self, device_bytes=64 * MiB, host_bytes=64 * MiB, **limits):
         self.heaps, self.unordered = (device_bytes, host_bytes), []
-        self.objects = self.barriers = self.dispatches = self.lose_in = 0
+        self.objects = self.barriers = self.dispatches = self.groups = self.lose_in = 0
         self.always_lose, self.reads_pushes = False, True
         # As a software device, which is reopened with no pause: its losses harm nothing.
         adapter = replace(devices.adapters()[0], kind="software")

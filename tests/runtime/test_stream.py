@@ -50,6 +50,21 @@ def test_an_unmeasured_kernel_starts_with_a_small_slice_and_its_slices_grow():
         assert (r.get(storage) == 3).all()
 
 
+def test_a_launch_that_is_found_quick_half_way_through_still_runs_once():
+    with rig(first_rate=1e-5, slice_seconds=0.02) as r:
+        storage, plan, stream = r.put(np.zeros(2**14)), r.plan(2**14, in_place=True), r.device._link.stream
+        step, recorded = plan.steps[0], stream.recorded
+        step.samples, step.estimate = 2, 1.0
+
+        def learn(seconds):
+            step.estimate = 0.0
+            recorded(seconds)
+
+        stream.recorded = learn
+        r.add_one(storage, plan=plan)
+        assert r.dispatches > 1 and r.groups == step.groups
+
+
 def test_slices_shrink_when_the_gpu_slows_down_and_grow_again():
     with rig() as r:
         step = r.plan(2**20).steps[0]

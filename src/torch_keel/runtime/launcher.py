@@ -102,7 +102,7 @@ class Launcher:
 
         first = 0
         while first < step.groups:
-            whole = known and step.estimate * penalty <= pace.budget
+            whole = known and not first and step.estimate * penalty <= pace.budget
             groups = step.groups if whole else min(step.groups - first, pace.slice(step, program, penalty))
             seconds = penalty * (step.estimate if whole else pace.estimate(step, program, groups))
             long = seconds > pace.budget / 8

@@ -1,0 +1,119 @@
+"""Builds kernels with AMD's compiler, which needs no card: Mesa's RADV offers a null device for any chip.
+
+    python -m tools.amd            the kernels that the rules pick for large models: none may spill registers
+    python -m tools.amd --tests    also every kernel that the op tests build, on a software driver
+
+Nothing is run on these devices.
+"""
+
+import argparse
+import glob
+import os
+import sys
+
+from torch_keel import lang as k
+from torch_keel.kernels import attention, convolution, norms, softmax
+from torch_keel.kernels.matmul import matmul
+from torch_keel.lang.target import Lowering
+from torch_keel.runtime import programs
+from torch_keel.runtime.limits import limits_of
+from torch_keel.runtime.plan import Plan
+from torch_keel.vulkan import instance
+from torch_keel.vulkan.driver import Driver
+from torch_keel.vulkan.errors import DriverError
+
+CHIPS = ("renoir", "polaris10", "navi21", "gfx1100")
+
+
+def plan_models(plan: Plan, element: k.Element) -> None:
+    def new(*shape: int, element: k.Element = element):
+        return plan.empty(shape, element)
+
+    for m, n, depth in [(8192, 8192, 8192), (4096, 768, 3072), (32, 1000, 2048), (1, 3072, 768), (333, 777, 555)]:
+        matmul(plan, new(m, n), new(m, depth), new(n, depth).transpose(), addend=new(n))
+        matmul(plan, new(m, n), new(depth, m).transpose(), new(depth, n))
+    layers = [(3, 64, 224, 7, 2), (1, 32, 256, 3, 1), (64, 64, 56, 3, 1), (128, 128, 56, 3, 2), (256, 1024, 14, 1, 1)]
+    for taken, made, side, taps, stride in layers:
+        x, y = new(64, 1, taken, side, side), new(64, 1, made, side // stride, side // stride)
+        weight, window = (
+            new(1, made, taken, taps, taps),
+            convolution.Window(*[(n, n) for n in (taps, stride, taps // 2, 1)]),
+        )
+        convolution.forward(plan, y, x, weight, None, window)
+        convolution.input_gradient(plan, x, y, weight, None, window)
+        convolution.weight_gradient(plan, weight, y, x, window)
+    for length in (256, 768, 4096, 50_257):
+        x, saved = new(4096, length), [new(4096, 1, element=k.float32) for _ in range(2)]
+        softmax.softmax(plan, new(*x.shape), x, 1, "plain")
+        norms.standardize(plan, new(*x.shape), saved, x, new(length), new(length), [1], 1e-5)
+        norms.input_gradient(plan, new(*x.shape), [x, new(*x.shape), new(length), *saved], [1])
+    q, key, v, out, *grads = (new(8, 12, 1, 512, 64) for _ in range(8))
+    problem, sums = (
+        attention.Attention(q, key, v, None, True, 0.1, 0.1, new(element=k.int64)),
+        new(8, 12, 1, 512, 1, element=k.float32),
+    )
+    attention.forward(plan, out, sums, problem)
+    attention.backward(plan, grads[:3], grads[3], out, sums, problem)
+
+
+def sources_of_the_tests() -> list[tuple]:
+    import pytest
+
+    seen, get = {}, programs.Programs.get
+
+    def noting(self, kernel, signature, options, size, lowering):
+        program = get(self, kernel, signature, options, size, lowering)
+        seen[id(program)] = program, (kernel, signature, options, size, lowering._replace(checked=False))
+        return program
+
+    programs.Programs.get = noting
+    pytest.main(["-q", "tests/ops", "--limits", "gpu"])
+    programs.Programs.get = get
+    # Matrix tiles are cut for one device's shapes, and these chips have none under this driver.
+    return [source for _, source in seen.values() if not getattr(source[2].get("tile"), "matrix", None)]
+
+
+def build_for(chip: str, sources: list[tuple]) -> bool:
+    os.environ["RADV_FORCE_FAMILY"] = chip
+    (adapter,) = instance.survey()
+    driver, limits = Driver(adapter), limits_of(adapter)
+    plan = Plan("models", programs.Programs(limits), limits)
+    for element in (k.float32, k.float16):
+        plan_models(plan, element)
+    picked = list(dict.fromkeys(step.program for step in plan.steps))
+    counts = [driver.statistics(driver.pipeline(each.code, each.uses_subgroups, statistics=True)) for each in picked]
+    spilling = [each.name for each, count in zip(picked, counts) if count["Spilled VGPRs"] or count["Scratch size"]]
+    failures = []
+    for *source, lowering in sources:
+        try:
+            program = plan.programs.get(*source, Lowering(*lowering))
+            driver.destroy_pipeline(driver.pipeline(program.code, program.uses_subgroups))
+        except (DriverError, k.KernelError) as error:
+            failures.append(f"{source[0].__name__}: {error}")
+    print(
+        f"{chip}: {len(picked)} kernels of large models, at most {max(count['VGPRs'] for count in counts)} vector registers,",
+        end=" ",
+    )
+    print(
+        f"spilling: {spilling or 'none'}; {len(sources) - len(failures)} of {len(sources)} test kernels build",
+        *failures,
+        sep="\n  ",
+    )
+    driver.close()
+    return not spilling and not failures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--tests", action="store_true")
+    manifests = glob.glob("/usr/share/vulkan/icd.d/radeon_icd*.json")
+    sources = sources_of_the_tests() if parser.parse_args().tests and manifests else []
+    os.environ["VK_DRIVER_FILES"] = (
+        manifests[0] if manifests else sys.exit("RADV is missing: install mesa-vulkan-drivers")
+    )
+    results = [build_for(chip, sources) for chip in CHIPS]
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()
