@@ -9,6 +9,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NoReturn
 
 from torch_keel.runtime import interrupts
@@ -42,8 +43,15 @@ _current = _Current()
 _opened: dict[int, Device] = {}
 _opening = threading.Lock()
 _forked = False
-# Tests replace this, to run every op under other limits.
-configure: Callable[[Adapter], tuple[Adapter, Limits]] = lambda adapter: (adapter, limits_of(adapter))  # noqa: E731
+
+
+def _as_found(adapter: Adapter) -> tuple[Adapter, Limits]:
+    if adapter.kind == "software":  # its matrices are emulated, and slower than plain arithmetic
+        adapter = replace(adapter, features=adapter.features - {"matrices", "bfloat16_matrices"}, matrix_shapes=())
+    return adapter, limits_of(adapter)
+
+
+configure: Callable[[Adapter], tuple[Adapter, Limits]] = _as_found  # tests run every op under other limits
 
 
 @functools.cache

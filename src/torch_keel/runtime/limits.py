@@ -25,6 +25,7 @@ class Limits:
     first_rate: float
     ordinary_rate: float
     slice_seconds: float = 0.1  # a twentieth of the shortest common watchdog
+    worth_submitting: float = 1e-4  # seconds of work: about what a submission costs from end to end
     staging_bytes: int = 32 * MiB
     argument_bytes: int = 4 * MiB
     most_programs: int = 4096
@@ -55,6 +56,7 @@ def limits_of(adapter: Adapter) -> Limits:
         largest_block=largest,
         first_rate=first_rate,
         ordinary_rate=ordinary_rate,
+        worth_submitting=0.05 if target.emulated else Limits.worth_submitting,  # it competes with the host for cores
         staging_bytes=min(32 * MiB, largest // 2),
         argument_bytes=min(4 * MiB, largest // 2),
         checked=settings.checked,

@@ -23,7 +23,6 @@ from torch_keel.vulkan.driver import Driver
 
 _BATCHES = 32
 _BUDGETS_IN_FLIGHT = 4
-_WORTH_SUBMITTING = 1e-4  # seconds of work: about what a submission costs from end to end
 _STEADY_SECONDS = 8e-4
 _SPIN_SECONDS = 2e-3  # waking from a sleep takes longer than a small kernel does
 _WAIT_SECONDS = 0.05
@@ -93,7 +92,7 @@ class Stream:
     def _plan_submission(self) -> None:
         """An idle GPU gets its first work soon. Later submissions grow, since each costs the host many ops' time."""
         budget = self.pace.budget
-        wanted = max(_WORTH_SUBMITTING, min(self._since_waiting, _STEADY_SECONDS), self._ahead / 4)
+        wanted = max(self._limits.worth_submitting, min(self._since_waiting, _STEADY_SECONDS), self._ahead / 4)
         self.enough_seconds = min(wanted, budget) if self.hurry else budget
 
     def make_room(self, seconds: float) -> None:
