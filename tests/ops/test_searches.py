@@ -34,6 +34,12 @@ def test_unique_values(shape):
     same_as_cpu(torch.unique_consecutive, x, return_inverse=True, return_counts=True)
 
 
+@pytest.mark.parametrize("span", [1, 300, 2**32, 2**33])
+def test_many_unique_integers(span):
+    x = torch.randint(span, (2**16,)) - 2**40
+    same_as_cpu(torch.unique, x, return_inverse=True)
+
+
 def test_no_nan_equals_another():
     same_as_cpu(torch.unique, torch.tensor([math.nan, 1, math.nan, 1]), return_counts=True)
 

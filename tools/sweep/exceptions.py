@@ -49,7 +49,7 @@ OUT_OF_SCOPE = {
 # (entries, dtypes, modes, reason): each of the first three is a list of patterns, with spaces between.
 KNOWN: list[tuple[str, str, str, str]] = [
     ("special.bessel_* special.airy_ai", "float64", "*", "The CPU's have 6 to 8 right digits; Keel's have 13 or more."),
-    ("sort msort mode", "*float16", "gradients", "The CPU's sort is not stable, so it picks others among equals."),
+    ("sort msort mode topk", "*float16", "gradients", "The CPU's sort is not stable, so it picks others among equals."),
     ("topk kthvalue *median", "*float16", "gradients", "Any of several equal elements may be chosen."),
     ("masked_fill", "*", "errors", "A complex value on the device is not read back to see if it fits an integer."),
     ("narrow_copy", "*", "errors", "A bad dimension is an IndexError, as on CUDA."),

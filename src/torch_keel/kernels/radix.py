@@ -181,6 +181,6 @@ def sort_keys(plan: Plan, given: View, bits: int) -> tuple[View, View]:
             ends = tally_chunks(plan, rows, length, tile, 256, _byte_at, given, length, shift)
             tiles, flat = ends.shape[2], ends.view(rows, ends.numel // rows)
             scan(plan, Sum(ends.element.type), [flat], flat, 1)
-            arguments = keys, order, given, given_order, ends, length, k.Divisor(tiles), shift
-            plan.launch(distribute, rows * tiles, size, *arguments, cost=96 * _ITEMS)
+            views = keys, order, given, given_order, ends
+            plan.launch(distribute, rows * tiles, size, *views, length, k.Divisor(tiles), shift, cost=96 * _ITEMS)
     return keys, order

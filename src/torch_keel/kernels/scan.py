@@ -181,7 +181,12 @@ def _launch(
 
     def launch(into: Any, totals: Any) -> None:
         arguments = source, into, totals, rows, divisors(kept), length, chunk, k.Divisor(blocks)
-        options = {"lanes": lanes, "width": width, "runs": runs, "adjacent": adjacent or rows == 1 or lanes == 1}
+        options: dict[str, Any] = {
+            "lanes": lanes,
+            "width": width,
+            "runs": runs,
+            "adjacent": adjacent or rows == 1 or lanes == 1,
+        }
         work = steps * (runs * width * cost + 16)
         plan.launch(scanning, blocks * splits, size, *arguments, cost=work, reducer=reducer, **options)
 

@@ -36,7 +36,7 @@ class _Sorted(NamedTuple):
 
     keys: Any
     order: Any
-    count: Any
+    length: Any
     nowhere: Any  # the key of an index that is skipped
     unit: Any  # elements for each step of a key
     table: Strided
@@ -54,7 +54,7 @@ class _Sorted(NamedTuple):
     def place(self, at: Any, position: Any) -> tuple[Any, Any]:
         """The offset in the table, and whether this is the last value for it."""
         key = self.keys[position]
-        last = (position == self.count - 1) | (self.keys[k.least(position + 1, self.count - 1)] != key)
+        last = (position == self.length - 1) | (self.keys[k.least(position + 1, self.length - 1)] != key)
         step = k.cast(key, k.index_type())
         return step * self.unit + self.table.offset(at), last & (step != self.nowhere)
 
@@ -92,10 +92,12 @@ def _sort(plan: Plan, lookup: Lookup, source: Any, scale: Any = None) -> tuple[_
     rows = replace(rows, strides=tuple(stride // unit for stride in rows.strides), keys=keys)
     found = plan.empty(rows.shape, k.uint32 if nowhere < 2**32 else k.uint64)
     generate(plan, _key, [found], rows.places(), nowhere, cost=16 * len(keys))
-    in_order = sort_keys(plan, found.view(1, found.numel), nowhere.bit_length())
+    in_order, origins = sort_keys(plan, found.view(1, found.numel), nowhere.bit_length())
     table = Strided(lookup.table, columns.strides)
-    values = (Strided(source, across[0].strides), divisors(rows.shape), along[0].strides) if views else (source, (), ())
-    return _Sorted(*in_order, found.numel, nowhere, unit, table, *values, scale), columns.shape
+    values: tuple[Any, Any, Any] = (source, (), ())
+    if views:
+        values = (Strided(source, across[0].strides), divisors(rows.shape), along[0].strides)
+    return _Sorted(in_order, origins, found.numel, nowhere, unit, table, *values, scale), columns.shape
 
 
 def _store_last(at: Any, values: _Sorted) -> None:
@@ -128,7 +130,7 @@ def store(plan: Plan, lookup: Lookup, source: Any, repeatable: bool) -> None:
         can_differ = any(source.strides[axis] and lookup.shape[axis] > 1 for axis in axes)
         if can_differ and (repeatable or math.prod(lookup.shape[axis] for axis in axes) <= _LAST_WINS):
             values, columns = _sort(plan, lookup, source)
-            for_each(plan, _store_last, (values.count, *columns), values, cost=16)
+            for_each(plan, _store_last, (values.length, *columns), values, cost=16)
             return
     lookup, views = lookup.walk(range(len(lookup.shape)), *views)
     width = run_width(lookup.shape, lookup.table.element)
@@ -196,7 +198,7 @@ def accumulate(plan: Plan, lookup: Lookup, source: Any, op: str, repeatable: boo
     if not atomic or (narrow and table.span > 16 * count * table.element.size):
         values, columns = _sort(plan, lookup, source, scale)
         reducer = reducer_for(op, type_)
-        runs, shape = LastRun(values.keys.element.type, reducer), (*columns, values.count)
+        runs, shape = LastRun(values.keys.element.type, reducer), (*columns, values.length)
         scan_with(plan, runs, shape, _read_sorted, _combine_last, values, reducer, adjacent=columns == (1,), cost=32)
         return
     wide = copy(plan, plan.empty(table.shape, k.holder(type_), table.strides), table) if narrow else table

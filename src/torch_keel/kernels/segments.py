@@ -21,10 +21,10 @@ _BLOCK = 256
 
 
 class Segments(NamedTuple):
-    """For each row, `count` segments of `length` items, between count + 1 offsets."""
+    """For each row, a `total` of segments over `length` items. Segment i ends at offset i + 1."""
 
     offsets: Strided
-    count: Any
+    total: Any
     length: Any
 
     @classmethod
@@ -37,8 +37,8 @@ class Segments(NamedTuple):
 
     def find(self, row: Any, position: Any) -> tuple[Any, Any]:
         """The segment of an item, and whether it has one."""
-        number = bisect(self.count + 1, lambda i: self.offset(row, i) <= position) - 1
-        return number, (number >= 0) & (number < self.count)
+        number = bisect(self.total + 1, lambda i: self.offset(row, i) <= position) - 1
+        return number, (number >= 0) & (number < self.total)
 
 
 class _Source(NamedTuple):
@@ -58,7 +58,7 @@ def _combine_block(at: Any, out: Any, source: _Source, segments: Segments) -> No
     (row, block, column), level = at, len(source.levels)
     size = _BLOCK ** (level + 1)
     number, found = segments.find(row, block * size)
-    with k.when(found & (segments.offset(row, k.least(number + 1, segments.count)) >= (block + 1) * size)):
+    with k.when(found & (segments.offset(row, k.least(number + 1, segments.total)) >= (block + 1) * size)):
         total = k.var(source.reducer.identity())
         with k.loop(_BLOCK) as i:
             total.value = source.reducer.combine(total.value, source.state(level, [row, block * _BLOCK + i, column]))
@@ -102,7 +102,8 @@ def reduce_segments(
         level = [Strided.of(plan.empty(shape, k.holder(type_))) for type_ in reducer.state]
         for_each(plan, _combine_block, shape, level, source, segments, cost=16 * _BLOCK, varies=True)
         source = source._replace(levels=(*source.levels, level))
-    steps = min(segments.length, 2 * _BLOCK * (len(source.levels) + 1))
+    # Segments share the items, so where one is far longer than the mean, others are short.
+    steps = min(2 * _BLOCK * (len(source.levels) + 1), 4 * segments.length // max(segments.total, 1) + 8)
     generate(plan, _combine_segment, outputs, source, segments, finish, cost=16 * steps, varies=True)
 
 

@@ -16,7 +16,6 @@ from torch_keel.lang import maths
 from torch_keel.ops import inference
 from torch_keel.ops.planning import planned
 from torch_keel.ops.reductions import axes_of, length_of, reduced_shape, results_for
-from torch_keel.ops.registry import find
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 
@@ -30,7 +29,7 @@ def _spread(count: Any, mean: Any, squares: Any, freedom: Any, root: bool) -> tu
 
 def _variance(name: str, plan: Plan, x: View, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     # A negative correction keeps the stand-ins from warning.
-    stand_ins = inference.on_stand_ins(find(name), x, dim, correction=-1, keepdim=keepdim)
+    stand_ins = inference.on_stand_ins(getattr(aten, name).correction, x, dim, correction=-1, keepdim=keepdim)
     axes, type_ = axes_of(x, dim), x.element.type
     outputs = results_for(plan, stand_ins, x, axes, keepdim)
     freedom = length_of(x, axes) - (1 if correction is None else correction)
@@ -46,7 +45,7 @@ def _variance(name: str, plan: Plan, x: View, dim: Any = None, *, correction: An
 
 
 for _name in ("var", "std", "var_mean", "std_mean"):
-    planned(f"{_name}.correction")(functools.partial(_variance, f"{_name}.correction"))
+    planned(f"{_name}.correction")(functools.partial(_variance, _name))
 
 
 def _power(x: Any, type_: k.Type, order: Any) -> Any:

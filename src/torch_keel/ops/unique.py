@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from torch_keel import lang as k
+from torch_keel.kernels.elementwise import elementwise
+from torch_keel.kernels.radix import sort_keys
 from torch_keel.ops.layouts import wrap_axis
+from torch_keel.ops.planning import operation
 from torch_keel.ops.registry import direct
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View
 
 Results = tuple[Tensor, Tensor, Tensor]
+
+_MANY = 2**16
 
 
 def _starts(rows: Tensor) -> Tensor:
@@ -29,10 +39,38 @@ def _runs(rows: Tensor, order: Tensor | None, wants_inverse: bool, wants_counts:
     return rows.index_select(0, firsts), inverse, counts
 
 
+def _above(x: Any, least: Any) -> Any:
+    return x - least
+
+
+def _restored(key: Any, position: Any, least: Any) -> tuple[Any, Any]:
+    return k.cast(key, k.i64) + least, position
+
+
+def _plan_narrow_sort(plan: Plan, x: View, least: k.Late, bits: int) -> list[View]:
+    keys, results = plan.empty((1, x.numel), k.uint32), [plan.empty(x.shape, k.int64) for _ in range(2)]
+    elementwise(plan, _above, [keys], [x, k.Scalar(least, k.i64)])
+    found = [view.view(x.numel) for view in sort_keys(plan, keys, bits)]
+    elementwise(plan, _restored, results, [*found, k.Scalar(least, k.i64)])
+    return results
+
+
+_narrow_sort = operation(_plan_narrow_sort, "unique.sort", late=("least",))
+
+
+def _sorted(flat: Tensor) -> Any:
+    """Labels and ids seldom span 32 bits. For many of them, the passes saved are worth a wait to find that out."""
+    if flat.dtype is torch.int64 and len(flat) >= _MANY:
+        least, most = torch.stack(flat.aminmax()).tolist()
+        if (bits := (most - least).bit_length()) <= 32:
+            return _narrow_sort(flat, least, bits)
+    return flat.sort()
+
+
 def _of_values(x: Tensor, sort: bool, wants_inverse: bool, wants_counts: bool) -> Results:
     if x.is_complex():
         raise NotImplementedError(f"unique is not implemented for {x.dtype}")
-    flat, order = x.reshape(-1).sort() if sort else (x.reshape(-1), None)
+    flat, order = _sorted(x.reshape(-1)) if sort else (x.reshape(-1), None)
     values, inverse, counts = _runs(flat, order, wants_inverse, wants_counts)
     return values, inverse.view(x.shape) if wants_inverse else inverse, counts
 

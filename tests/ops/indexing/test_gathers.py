@@ -85,6 +85,11 @@ def test_masks_broadcast_and_stride():
     same_as_cpu(lambda x, m: (x.mT.masked_select(m), x.clone().mT.masked_scatter_(m, x)), x, mask)
 
 
+def test_a_mask_may_start_anywhere():
+    x = torch.randn(203, requires_grad=True)
+    same_as_cpu(lambda x, m: (x[3:][m[3:]], m[16:].nonzero(), x[0][m[0]]), x, x > 0)
+
+
 def test_too_few_values_for_a_mask():
     x = torch.ones(3).to("keel")
     with pytest.raises(RuntimeError, match="number of ones in mask"):

@@ -14,6 +14,7 @@ from torch_keel.kernels.lookup import Lookup, Rule, gather
 from torch_keel.kernels.scatter import accumulate, store
 from torch_keel.ops import tensors
 from torch_keel.ops.indexing.checks import must_repeat, refuse_sharing
+from torch_keel.ops.indexing.masks import masked_select
 from torch_keel.ops.layouts import broadcast, elementwise_strides
 from torch_keel.ops.planning import operation
 from torch_keel.ops.registry import direct
@@ -103,6 +104,9 @@ _put = operation(_plan_put, "index_put_.planned", late=("values",), state=must_r
 
 @direct("index.Tensor", "_unsafe_index.Tensor")
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is not None and mask.dtype is torch.bool and mask.shape == x.shape and mask.device == x.device:
+        return masked_select(x, mask)
     return _index(x, _positions(x, indices))  # type: ignore[no-any-return]
 
 

@@ -2,47 +2,37 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_keel import lang as k
+from torch_keel.kernels.compact import for_each_set, pack
 from torch_keel.kernels.elementwise import copy, fill, generate, reshaped
-from torch_keel.kernels.layout import Strided, divisors, dot, unravel
+from torch_keel.kernels.layout import Strided, divisors, unravel
 from torch_keel.kernels.reducers import Sum
 from torch_keel.kernels.runs import movable
 from torch_keel.kernels.scan import scan_with
 from torch_keel.kernels.search import bisect, bisect_cost
-from torch_keel.kernels.tally import counter_for
 from torch_keel.ops import inference, overlap
 from torch_keel.ops.dtypes import element_of
 from torch_keel.ops.layouts import broadcast
 from torch_keel.ops.planning import operation, planned
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View, dense_strides, merged
+from torch_keel.runtime.view import View, dense_strides
 
 aten = torch.ops.aten
 
 
-def _is_set(_: Any, position: Any, sizes: Any, mask: Strided, *rest: Any) -> Any:
-    return k.cast(mask.get(unravel(position, sizes)), k.boolean)
+_pack = operation(pack, "nonzero.pack")
 
 
-def _visit(
-    row: Any, position: Any, state: Any, sizes: Any, mask: Strided, strides: Any, visit: Any, *args: Any
-) -> None:
-    with k.when(_is_set(row, position, sizes, mask)):
-        visit(k.cast(state[0], k.index_type()) - 1, dot(unravel(position, sizes), strides), *args)
-
-
-def _for_each_set(plan: Plan, mask: View, strides: Any, visit: Any, *args: Any) -> None:
-    """Calls visit(how many came before, coordinates times strides, *args) for each element that is not zero."""
-    shape, (own, other) = merged(mask.shape, mask.strides, strides)
-    reducer = Sum(counter_for(mask.numel).type)
-    scan_with(plan, reducer, (1, mask.numel), _is_set, _visit, divisors(shape), Strided(mask, own), other, visit, *args)
+def _counted(mask: Tensor) -> tuple[Sequence[Tensor], int]:
+    packed = _pack(mask)
+    return packed, packed[1][-1].item() if mask.numel() else 0
 
 
 def _note(number: Any, position: Any, out: Strided, most: Any, sizes: Any) -> None:
@@ -51,9 +41,9 @@ def _note(number: Any, position: Any, out: Strided, most: Any, sizes: Any) -> No
             out.put([number, axis], coordinate)
 
 
-def _find(plan: Plan, out: View, x: View) -> View:
+def _find(plan: Plan, out: View, packed: Sequence[View], shape: Sequence[int]) -> View:
     if out.numel:
-        _for_each_set(plan, x, dense_strides(x.shape), _note, Strided.of(out), out.shape[0], divisors(x.shape))
+        for_each_set(plan, packed, shape, dense_strides(shape), _note, Strided.of(out), out.shape[0], divisors(shape))
     return out
 
 
@@ -61,11 +51,11 @@ def _find(plan: Plan, out: View, x: View) -> View:
 def nonzero_static(plan: Plan, x: View, *, size: int, fill_value: int = -1) -> View:
     if size < 0:
         raise RuntimeError(f"nonzero_static: 'size' must be an non-negative integer, not {size}")
-    return _find(plan, fill(plan, plan.empty((size, x.ndim), k.int64), fill_value), x)
+    return _find(plan, fill(plan, plan.empty((size, x.ndim), k.int64), fill_value), pack(plan, x), x.shape)
 
 
-def _plan_nonzero(plan: Plan, x: View, count: int) -> View:
-    return _find(plan, plan.empty((count, x.ndim), k.int64, (1, max(count, 1))), x)
+def _plan_nonzero(plan: Plan, shape: Sequence[int], packed: Sequence[View], count: int) -> View:
+    return _find(plan, plan.empty((count, len(shape)), k.int64, (1, max(count, 1))), packed, shape)
 
 
 _nonzero = operation(_plan_nonzero, "nonzero.planned")
@@ -73,19 +63,17 @@ _nonzero = operation(_plan_nonzero, "nonzero.planned")
 
 @direct("nonzero")
 def nonzero(x: Tensor) -> Tensor:
-    return _nonzero(x, x.count_nonzero().item())  # type: ignore[no-any-return]
+    return _nonzero(x.shape, *_counted(x))  # type: ignore[no-any-return]
 
 
-def _pick(number: Any, offset: Any, out: Any, most: Any, x: Any) -> None:
-    with k.when(number < most):  # another thread may have changed the mask since it was counted
-        out[number] = x[offset]
+def _pick(number: Any, offset: Any, out: Any, x: Any) -> None:
+    out[number] = x[offset]
 
 
-def _plan_select(plan: Plan, x: View, mask: View, count: int) -> View:
-    shape = broadcast(x.shape, mask.shape)
-    out = plan.empty((count * math.prod(shape) // max(mask.numel, 1),), x.element)
-    if out.numel:
-        _for_each_set(plan, mask.expand(shape), x.expand(shape).strides, _pick, movable(out), out.numel, movable(x))
+def _plan_select(plan: Plan, x: View, packed: Sequence[View], count: int) -> View:
+    out = plan.empty((count,), x.element)
+    if count:
+        for_each_set(plan, packed, x.shape, x.strides, _pick, movable(out), movable(x))
     return out
 
 
@@ -96,7 +84,13 @@ _select = operation(_plan_select, "masked_select.planned")
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     if mask.dtype is not torch.bool:
         raise RuntimeError(f"masked_select: expected BoolTensor for mask, but got {mask.dtype}")
-    return _select(x, mask, mask.count_nonzero().item())  # type: ignore[no-any-return]
+    if x.shape != mask.shape:
+        x, mask = torch.broadcast_tensors(x, mask)
+    if x.device != mask.device:
+        raise RuntimeError(
+            f"masked_select: Expected all tensors to be on the same device, not {x.device} and {mask.device}"
+        )
+    return _select(x, *_counted(mask))  # type: ignore[no-any-return]
 
 
 def _place(number: Any, offset: Any, x: Any, source: Any, step: Any, count: Any) -> None:
@@ -116,7 +110,17 @@ def masked_scatter_(plan: Plan, x: View, mask: View, source: View) -> View:
     if broadcast(x.shape, mask.shape) != x.shape:
         raise RuntimeError(f"masked_scatter: a mask of shape {list(mask.shape)} does not expand to {list(x.shape)}")
     flat = movable(reshaped(plan, source, source.numel))
-    _for_each_set(plan, mask.expand(x.shape), x.strides, _place, movable(x), flat, flat.strides[0], flat.numel)
+    for_each_set(
+        plan,
+        pack(plan, mask.expand(x.shape)),
+        x.shape,
+        x.strides,
+        _place,
+        movable(x),
+        flat,
+        flat.strides[0],
+        flat.numel,
+    )
     return x
 
 
