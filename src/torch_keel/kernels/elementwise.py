@@ -8,7 +8,7 @@ from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.layout import Run, Strided, ceil_div, divisors, unravel
-from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.plan import Plan, task
 from torch_keel.runtime.view import View, merged
 
 VECTOR_FROM = 2048  # elements; fewer gain nothing from vector accesses, and share one kernel whatever their alignment
@@ -24,6 +24,7 @@ def pointwise(outputs: Any, inputs: Any, count: Any, sizes: Any, *, function: An
             output.store(at, [result[i] if isinstance(result, tuple) else result for result in results])
 
 
+@task
 def elementwise(
     plan: Plan, function: Callable[..., Any], outputs: Sequence[View], inputs: Sequence[Any], cost: float = 4
 ) -> None:
@@ -64,6 +65,10 @@ def elementwise(
 
 def _same(x: Any) -> Any:
     return x
+
+
+def is_copy(function: Any) -> bool:
+    return function is _same
 
 
 _BITS = {1: k.uint8, 2: k.uint16, 4: k.uint32, 8: k.uint64, 16: k.uint64}

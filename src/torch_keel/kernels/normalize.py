@@ -15,7 +15,7 @@ from torch_keel.kernels.elementwise import elementwise
 from torch_keel.kernels.layout import Run, Strided, ceil_div, divisors, power_of_two, unravel
 from torch_keel.kernels.reduce import reduce, tree
 from torch_keel.kernels.reducers import Reducer
-from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.plan import Plan, task
 from torch_keel.runtime.view import View, merged
 
 _MOST_HELD = 32  # elements of each input, in one invocation
@@ -81,7 +81,7 @@ def normalize(
     """outputs = final(*inputs, *statistics). The first input gives the shape; other views are broadcast to it."""
     shape = inputs[0].shape
     whole = [1 if axis in axes else size for axis, size in enumerate(shape)]
-    if inputs[0].numel and _in_one_launch(plan, stages, final, outputs, inputs, axes, whole):
+    if inputs[0].numel and in_one_launch(plan, stages, final, outputs, inputs, axes, whole):
         return
     known = list(inputs)
     for stage in stages:
@@ -93,7 +93,8 @@ def normalize(
         elementwise(plan, final, outputs, known, cost=8)
 
 
-def _in_one_launch(
+@task
+def in_one_launch(
     plan: Plan, stages: Sequence[Stage], final: Any, outputs: Sequence[View], inputs: Any, axes: Any, whole: list[int]
 ) -> bool:
     shape, order, size = inputs[0].shape, inputs[0].order, plan.target.group_size()

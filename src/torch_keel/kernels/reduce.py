@@ -10,7 +10,7 @@ from torch_keel import lang as k
 from torch_keel.kernels.elementwise import VECTOR_FROM
 from torch_keel.kernels.layout import Run, Strided, ceil_div, divisors, dot, known, power_of_two, unravel
 from torch_keel.kernels.reducers import Reducer, State
-from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.plan import Plan, task
 from torch_keel.runtime.view import View, merged
 
 _MOST_STEPS = 512  # of one invocation: short sums round better, and a longer run gains no speed
@@ -184,6 +184,7 @@ def _launch(
         _launch(plan, reducer, between, sink, rows, splits, 1, True, 4)
 
 
+@task
 def reduce(
     plan: Plan,
     reducer: Reducer,
@@ -233,6 +234,7 @@ def reduce(
     _launch(plan, reducer, source, sink, rows, length, width, adjacent, cost + len(views))
 
 
+@task
 def fold(
     plan: Plan,
     reducer: Reducer,

@@ -243,8 +243,8 @@ def _to_float32(x: Any) -> Any:
 class Unpacker:
     """Rebuilds a signature's tree from traced values, reading the layout that Packing writes."""
 
-    def __init__(self, fetch: Callable[[int, Type], Any], prefix: tuple[int, ...] = ()) -> None:
-        self._fetch, self._prefix = fetch, prefix
+    def __init__(self, fetch: Callable[[int, Type], Any], prefix: tuple[int, ...] = (), fetch_size: Any = None) -> None:
+        self._fetch, self._prefix, self._fetch_size = fetch, prefix, fetch_size or fetch
         self.offset, self._leaves = 8, 0  # the first eight bytes belong to the launcher
 
     def place(self, type_: Type) -> int:
@@ -257,6 +257,9 @@ class Unpacker:
         if type_.is_complex:
             return Complex(self._take(type_.real), self._take(type_.real))
         return self._take(u32) != 0 if type_ is boolean else self._fetch(self.place(type_), type_)
+
+    def _take_size(self, type_: Type) -> Any:
+        return self._fetch_size(self.place(type_), type_)
 
     def build(self, signature: Any) -> Any:
         trace = current()
@@ -274,8 +277,10 @@ class Unpacker:
             table = self._take(u64) if trace.lowering.paged else None
             return Buffer(signature, name, base, table, self._take(u64) if trace.lowering.checked else None)
         if signature is Divisor:
-            return QuickDivisor(self._take(trace.index), None if trace.lowering.wide else self._take(u32))
-        return self._take({int: trace.index, float: f32}.get(signature, signature))
+            return QuickDivisor(self._take_size(trace.index), None if trace.lowering.wide else self._take_size(u32))
+        if signature is int:
+            return self._take_size(trace.index)
+        return self._take(f32 if signature is float else signature)
 
 
 def from_memory(address: Any) -> Callable[[int, Type], Any]:

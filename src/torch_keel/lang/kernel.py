@@ -33,7 +33,10 @@ class Traced:
 def trace_kernel(
     kernel: Kernel, signature: Any, options: dict[str, Any], size: int, target: Target, lowering: Lowering
 ) -> Traced:
-    """The argument block is: the first workgroup's number, the arguments, and where to report a fault."""
+    """The argument block is: the first workgroup's number, the arguments, and where to report a fault.
+
+    The indirect lowering pushes the block's address, and after it a copy of the first arguments, for their sizes.
+    """
     if size > target.max_invocations:
         raise KernelError(f"{kernel.__name__}: workgroups of {size}, but this device has {target.max_invocations}")
     trace = Trace(kernel.__name__, size, target, lowering)
@@ -44,13 +47,18 @@ def trace_kernel(
 
     with trace.active():
         end = packed_size(signature)
-        in_memory = end + 8 > target.push_bytes
+        in_memory = lowering.indirect or end + 8 > target.push_bytes
         fetch = from_memory(pushed(8, u64)) if in_memory else pushed
+
+        def fetch_size(offset: int, type_: Type) -> Any:
+            is_pushed = lowering.indirect and offset + 8 + type_.bits // 8 <= target.push_bytes
+            return pushed(offset + 8, type_) if is_pushed else fetch(offset, type_)
+
         trace.fault_address = lambda: fetch(end, u64)
         trace.group = pushed(0, trace.index) + cast(pure("group_id", u32), trace.index)
         if lowering.checked:
             trace.stray, trace.trips = Var(False), Var(const(0, i32))
-        kernel(*Unpacker(fetch).build(signature), **options)
+        kernel(*Unpacker(fetch, (), fetch_size).build(signature), **options)
         if lowering.checked:
             with when(trace.stray.value):
                 fault(KernelBugError, f"kernel {kernel.__name__} made an access out of bounds, or not aligned")

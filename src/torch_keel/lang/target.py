@@ -41,3 +41,4 @@ class Lowering(NamedTuple):
     wide: bool = False  # 64-bit indices
     paged: bool = False  # addresses go through a page table
     checked: bool = False  # every access is tested against its extent
+    indirect: bool = False  # addresses and scalars are read from memory, so that a recorded launch can take new ones

@@ -17,6 +17,7 @@ from torch_keel.runtime.memory import Memory
 from torch_keel.runtime.pace import Pace
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.programs import Programs
+from torch_keel.runtime.replay import Replayer
 from torch_keel.runtime.storage import Storage
 from torch_keel.runtime.stream import Stream
 from torch_keel.runtime.transfers import Range
@@ -33,6 +34,7 @@ class Connection:
         self.stream = Stream(driver, limits, Pace(limits), faults, counts)
         self.memory = Memory(driver, self.stream, limits, counts)
         self.launcher = Launcher(driver, self.stream, self.memory, programs, limits)
+        self._replayer = Replayer(driver, self.stream, self.launcher)
         self.place, self.free = self.memory.place, self.memory.free
 
     def run(self, plan: Plan, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> None:
@@ -40,7 +42,7 @@ class Connection:
         try:
             for storage in made:
                 self.place(storage, storages)
-            self.launcher.run(plan, storages, offsets, late)
+            (self._replayer if plan.indirect else self.launcher).run(plan, storages, offsets, late)
         except BaseException:
             for storage in made:
                 self.free(storage)

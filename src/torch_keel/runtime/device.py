@@ -63,6 +63,7 @@ class Device:
         self.programs = Programs(limits)
         self.lock: Any = threading.RLock()
         self.dead: deque[Lease] = deque()  # finalizers append here, and do nothing else
+        self.capture: Callable[..., Any] | None = None  # set under the lock: it gets each event in place of the GPU
         self._open_driver = open_driver
         self._cache_name = f"pipelines-{adapter.cache_key}.bin"
         self._faults, self._losses = Faults(), Losses(self.name, adapter)
@@ -145,6 +146,8 @@ class Device:
         """Calls `action(connection, *args)` under the lock, again after each recovery. An `event` is journalled."""
         try:
             with self.lock:
+                if self.capture and name != "autotune":
+                    return self.capture(event, *args)
                 while True:
                     try:
                         link = self._link or self._connect()

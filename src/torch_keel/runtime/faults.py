@@ -32,7 +32,7 @@ class Faults:
                 code, *numbers = _REPORT.unpack_from(reports, entry[3])
                 if code:
                     kind, message = entry[2].faults[code - 1]
-                    cause = kind, f"{plan.name}: {message.format(*numbers)}"
+                    cause = kind, f"{entry[4]}: {message.format(*numbers)}"
             elif self.spoiled:
                 cause = next((storages[slot].spoiled for slot in plan.reads if storages[slot].spoiled), None)
                 for slot, nbytes in plan.overwritten.items():

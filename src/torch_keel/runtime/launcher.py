@@ -15,6 +15,7 @@ from torch_keel.runtime.plan import Block, Plan, Step
 from torch_keel.runtime.programs import Program, Programs
 from torch_keel.runtime.storage import Storage
 from torch_keel.runtime.stream import Stream
+from torch_keel.vulkan.commands import Recorder
 from torch_keel.vulkan.driver import Driver
 
 _PUSHED = struct.Struct("qQ")  # for arguments in memory: the first workgroup, and their address
@@ -43,7 +44,7 @@ class Launcher:
             stream.batch.log.append((plan, storages))
         for step in plan.steps:
             if step.era != stream.era or not self._launch_quickly(step, storages, offsets, late):
-                self._launch(plan, step, storages, offsets, late)
+                self.launch(plan, step, storages, offsets, late)
 
     def _launch_quickly(self, step: Step, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> bool:
         """Nearly every launch: one short dispatch of known speed, with its arguments pushed."""
@@ -74,14 +75,14 @@ class Launcher:
             commands.bind(pipeline)
             stream.bound = pipeline
         if step.groups > self._limits.max_groups:
-            self._dispatch(block, values.copy(), 0, step.groups, None)
+            self.dispatch(commands, block, values.copy(), 0, step.groups, None)
         else:
             commands.push(block.size, block.pack(*values))
             commands.dispatch(step.groups, 1, 1)
         stream.recorded(step.estimate)
         return True
 
-    def _launch(self, plan: Plan, step: Step, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> None:
+    def launch(self, plan: Plan, step: Step, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> None:
         stream, pace = self._stream, self._stream.pace
         if plan.era != stream.era:
             # All before any runs, so that a failure to compile leaves no op half done.
@@ -121,7 +122,7 @@ class Launcher:
             for storage in writes:
                 storage.used = storage.written = stream.epoch
             if program.faults:
-                batch.log.append((plan, storages, program, values[-1] - stream.staging.address))
+                batch.log.append((plan, storages, program, values[-1] - stream.staging.address, step.op))
                 batch.may_fault = True
             elif not batch.log:
                 batch.log.append((Plan(plan.name, plan.programs, plan.limits), ()))  # names the op, should it be lost
@@ -129,9 +130,9 @@ class Launcher:
                 batch.commands.bind(program.pipeline)
                 stream.bound = program.pipeline
             start = batch.stamp() if timed and stream.has_clock else 0
-            self._dispatch(block, values, first, groups, address)
+            self.dispatch(batch.commands, block, values, first, groups, address)
             if timed:
-                launch = (plan.name, step, program, groups, not program.has_run, penalty == 1)
+                launch = (step.op, step, program, groups, not program.has_run, penalty == 1)
                 batch.timed.append((start, batch.stamp() if stream.has_clock else 0, launch))
             batch.has_first_runs |= not program.has_run
             program.has_run = True
@@ -215,15 +216,18 @@ class Launcher:
             values[-1] = stream.staging.address + report
         return values, write(block.pack(*values)) if program.in_memory else None
 
-    def _dispatch(self, block: Block, values: list[Any], first: int, groups: int, address: int | None) -> None:
+    def dispatch(
+        self, commands: Recorder, block: Block, values: list[Any], first: int, groups: int, address: int | None
+    ) -> None:
         """Any number of workgroups, as full rectangles and one last row, so that no kernel tests its number."""
-        commands, most = self._stream.batch.commands, self._limits.max_groups
-        end = first + groups
+        most, end = self._limits.max_groups, first + groups
         while first < end:
             columns = min(end - first, most)
             rows = min((end - first) // columns, most)
             values[0] = first
-            data = block.pack(*values) if address is None else _PUSHED.pack(first, address)
+            data = block.pack(*values)
+            if address is not None:
+                data = _PUSHED.pack(first, address) + data[8 : block.also_pushed]
             commands.push(len(data), data)
             commands.dispatch(columns, rows, 1)
             first += columns * rows

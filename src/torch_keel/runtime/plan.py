@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from torch_keel.lang.arguments import Packing, flatten, needs_wide
 from torch_keel.lang.kernel import Kernel
@@ -15,13 +16,16 @@ from torch_keel.runtime.view import View, dense_strides
 
 MOST_ROWS = 4096  # in one launch's Rows
 
+Builder = TypeVar("Builder", bound=Callable[..., Any])
+
 
 class Block:
     """A launch's arguments, or one of its tables, ready but for addresses and late numbers."""
 
-    __slots__ = ("late", "pack", "regions", "size", "tables", "values")
+    __slots__ = ("also_pushed", "codes", "late", "pack", "regions", "size", "tables", "values")
 
-    def __init__(self, packing: Packing, program: Program) -> None:
+    def __init__(self, packing: Packing, program: Program, also_pushed: int = 0) -> None:
+        self.codes, self.also_pushed = packing.codes, also_pushed  # the end of the bytes that follow its address
         layout = packing.layout()
         self.pack, self.size = layout.pack, layout.size
         self.values, self.late = packing.values, packing.late
@@ -38,9 +42,10 @@ class Step:
 
     def __init__(self, plan: Plan, source: tuple[Any, ...], leaves: list[Any], groups: int, cost: float) -> None:
         self._programs, self._source, self._leaves = plan.programs, source, leaves
-        self.groups, self.cost, self.varies = groups, cost, False
+        self.op, self.groups, self.cost, self.varies = plan.name, groups, cost, False
+        self._also_pushed = plan.target.push_bytes - 8 if plan.indirect else 0
         wide = plan.limits.always_wide or needs_wide([groups * source[-1], *leaves])
-        self._lowering = Lowering(wide, False, plan.limits.checked)
+        self._lowering = Lowering(wide, False, plan.limits.checked, plan.indirect)
         self.program, self.block, packing = self._lower(self._lowering)
         self._paged: tuple[Program, Block] | None = None
 
@@ -48,6 +53,7 @@ class Step:
         self.reads = list({view.slot for _, view, name in regions if name in self.program.reads})
         self.writes = list({view.slot for _, view, name in regions if name in self.program.writes})
         self.views = [view for _, view, _ in regions]
+        self.written_views = [view for _, view, name in regions if name in self.program.writes]
         self.estimate = 0.0  # seconds
         self.samples = 0
         self.era = -1  # the stream's era in which it was found to need no special care
@@ -59,11 +65,41 @@ class Step:
         packing.put("q", 0)  # the first workgroup
         packing.add(self._leaves)
         packing.put("Q", 0)  # where to report a fault
-        return program, Block(packing, program), packing
+        return program, Block(packing, program, self._also_pushed), packing
 
     def paged(self) -> tuple[Program, Block]:
         self._paged = self._paged or self._lower(self._lowering._replace(paged=True))[:2]
         return self._paged
+
+    def moved(self, plan: Plan, move: Callable[[Any], Any]) -> Step:
+        """The same launch for another plan. `move` gives that plan's views and numbers for this one's."""
+        step = Step(plan, self._source, move(self._leaves), self.groups, self.cost)
+        step.op, step.varies = self.op, self.varies
+        return step
+
+
+class Task(NamedTuple):
+    """Some steps of a plan, and the call that added them. Fusion makes that call again, with more to compute."""
+
+    builder: Callable[..., Any]
+    args: list[Any]
+    kwargs: dict[str, Any]
+    steps: range
+
+
+def task(builder: Builder) -> Builder:
+    """Notes each call of `builder(plan, ...)` among the plan's tasks, in place of the calls that it makes itself."""
+
+    @functools.wraps(builder)
+    def noted(plan: Plan, *args: Any, **kwargs: Any) -> Any:
+        steps, tasks = len(plan.steps), len(plan.tasks)
+        result = builder(plan, *args, **kwargs)
+        if len(plan.steps) > steps:
+            kept = [list(arg) if type(arg) is list else arg for arg in args]
+            plan.tasks[tasks:] = [Task(noted, kept, kwargs, range(steps, len(plan.steps)))]
+        return result
+
+    return noted  # type: ignore[return-value]
 
 
 class Plan:
@@ -80,6 +116,9 @@ class Plan:
         self.writes: set[int] = set()
         self.overwritten: dict[int, int] = {}  # slot: bytes that are all written anew
         self.era = -1
+        self.tasks: list[Task] = []
+        self.indirect = False  # its kernels have the indirect lowering, and it is replayed once it is warm
+        self.recording: Any = None
 
     def operand(self, element: Element, shape: Sequence[int], strides: Sequence[int], misalignment: int = 0) -> View:
         assert not self.allocations, "operands come first"
@@ -113,6 +152,9 @@ class Plan:
         signature = flatten(args, leaves)
         step = Step(self, (kernel, signature, options, size), leaves, groups, size * (cost + 8.0))
         step.varies = varies
+        self.add(step)
+
+    def add(self, step: Step) -> None:
         self.steps.append(step)
         self.reads.update(slot for slot in step.reads if slot not in self.overwritten)
         self.writes.update(step.writes)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ _MOST_REMEMBERED = 20_000
 _TRIAL_SECONDS = 0.3  # of GPU time, for one choice among variants
 _SECONDS_A_MINUTE = 8.0  # of all tuning; past it the rules choose, so that a first step is never long
 _CLEARLY_BETTER = 0.97  # a later variant must beat an earlier one by more than noise
+_ONES: Any = defaultdict(lambda: 1)  # for any late number
 
 
 def _size_class(size: int) -> int:
@@ -90,7 +92,7 @@ class Tuner:
             before = link.stream.mark()
             for _ in range(repeats):
                 storages = [*operands, *(Storage(device, size) for size in trial.allocations)]
-                link.run(trial, storages, [0] * len(storages), [1] * 16)
+                link.run(trial, storages, [0] * len(storages), _ONES)
             after = link.stream.mark()
             link.stream.synchronize()
             return (after.time - before.time) / repeats

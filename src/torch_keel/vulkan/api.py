@@ -60,6 +60,7 @@ _STRUCTURE_TYPES = {
     "PipelineLayoutCreateInfo": 30,
     "CommandPoolCreateInfo": 39,
     "CommandBufferAllocateInfo": 40,
+    "CommandBufferInheritanceInfo": 41,
     "CommandBufferBeginInfo": 42,
     "MemoryBarrier": 46,
     "PhysicalDeviceVulkan11Features": 49,

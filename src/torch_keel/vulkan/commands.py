@@ -1,4 +1,4 @@
-"""A reusable command buffer, with its fence and its timestamps."""
+"""Reusable command buffers: one for a submission, with its fence and its timestamps, and one for replay."""
 
 from __future__ import annotations
 
@@ -14,47 +14,87 @@ _COMPUTE, _TRANSFER, _BOTTOM, _HOST = 0x800, 0x1000, 0x2000, 0x4000
 _SHADER_READ, _SHADER_WRITE, _TRANSFER_READ, _TRANSFER_WRITE, _HOST_READ = 0x20, 0x40, 0x800, 0x1000, 0x2000
 _WRITES = _SHADER_WRITE | _TRANSFER_WRITE
 _REGION = struct.Struct("QQQ")
+MOST_UPDATED = 65536
 
 
 def _pointer(handle: Any) -> ctypes.c_void_p:
     return ctypes.c_void_p(api.number(handle))
 
 
-class Commands:
+class Recorder:
     """The recording calls are attributes that go straight to the driver: they are on every op's path.
 
-    `bind(pipeline)`, `push(size, data)`, `dispatch(x, y, 1)` and `barrier()` record; `begin` and `submit` frame them.
+    They are `bind(pipeline)`, `push(size, data)`, `dispatch(x, y, 1)` and `barrier()`.
     """
 
-    def __init__(self, device: Any, queue: Any, family: int, layout: Any, stamps: int) -> None:
-        self._device, self._queue, self._stamps = device, queue, stamps
-        self._pool = self._fence = self._queries = ffi.NULL
+    def __init__(self, device: Any, family: int, layout: Any, level: int) -> None:
+        self._device = device
+        self._pool = api.create("CommandPool", device, api.new("CommandPoolCreateInfo", queueFamilyIndex=family))
+        self._buffer = ffi.new("VkCommandBuffer*")
+        info = api.new("CommandBufferAllocateInfo", commandPool=self._pool, level=level, commandBufferCount=1)
         try:
-            self._create(family)
+            api.call("vkAllocateCommandBuffers", device, info, self._buffer)
         except BaseException:
-            self.close()
+            Recorder.close(self)
             raise
         handle = self._handle = _pointer(self._buffer[0])
         quick = partial(api.quick_function, device)
         self.bind = partial(quick("vkCmdBindPipeline"), handle, 1)
         self.push = partial(quick("vkCmdPushConstants"), handle, ctypes.c_uint64(api.number(layout)), 0x20, 0)
         self.dispatch = partial(quick("vkCmdDispatch"), handle)
-        self._copy, self._fill = quick("vkCmdCopyBuffer"), quick("vkCmdFillBuffer")
-        self._reset_queries, self._stamp = quick("vkCmdResetQueryPool"), quick("vkCmdWriteTimestamp")
-        self._query_pool = ctypes.c_uint64(api.number(self._queries))
 
         both = _COMPUTE | _TRANSFER
         self._between = api.new("MemoryBarrier", srcAccessMask=_WRITES)
         self._between.dstAccessMask = _WRITES | _SHADER_READ | _TRANSFER_READ
-        self._to_host = api.new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_HOST_READ)
-        barrier = partial(quick("vkCmdPipelineBarrier"), handle, both)
-        self.barrier = partial(barrier, both, 0, 1, _pointer(self._between), 0, None, 0, None)
-        self._kernels = api.new(
-            "MemoryBarrier", srcAccessMask=_SHADER_WRITE, dstAccessMask=_SHADER_READ | _SHADER_WRITE
-        )
+        self._barrier = partial(quick("vkCmdPipelineBarrier"), handle, both)
+        self.barrier = partial(self._barrier, both, 0, 1, _pointer(self._between), 0, None, 0, None)
+        self._kernels = api.new("MemoryBarrier", srcAccessMask=_SHADER_WRITE)
+        self._kernels.dstAccessMask = _SHADER_READ | _SHADER_WRITE
         narrow = (handle, _COMPUTE, _COMPUTE, 0, 1, _pointer(self._kernels), 0, None, 0, None)
         self.kernel_barrier = partial(quick("vkCmdPipelineBarrier"), *narrow)  # it does not order copies
-        self._host_barrier = partial(barrier, _HOST, 0, 1, _pointer(self._to_host), 0, None, 0, None)
+
+    def close(self) -> None:
+        api.call("vkDestroyCommandPool", self._device, self._pool, ffi.NULL)
+
+
+class Secondary(Recorder):
+    """Recorded once, between `begin` and `end`. Any number of submissions may then hold it, even at the same time."""
+
+    def __init__(self, device: Any, family: int, layout: Any) -> None:
+        super().__init__(device, family, layout, level=1)
+        self.reference = _pointer(self._buffer)
+
+    def begin(self) -> None:
+        api.call("vkResetCommandPool", self._device, self._pool, 0)
+        inheritance, simultaneous = api.new("CommandBufferInheritanceInfo"), 0x4
+        info = api.new("CommandBufferBeginInfo", flags=simultaneous, pInheritanceInfo=inheritance)
+        api.call("vkBeginCommandBuffer", self._buffer[0], info)
+
+    def end(self) -> None:
+        api.call("vkEndCommandBuffer", self._buffer[0])
+
+
+class Commands(Recorder):
+    """One submission at a time, framed by `begin` and `submit`."""
+
+    def __init__(self, device: Any, queue: Any, family: int, layout: Any, stamps: int) -> None:
+        super().__init__(device, family, layout, level=0)
+        self._queue, self._fence, self._queries = queue, ffi.NULL, ffi.NULL
+        try:
+            self._fence = api.create("Fence", device, api.new("FenceCreateInfo"))
+            if stamps:
+                info = api.new("QueryPoolCreateInfo", queryType=2, queryCount=stamps)
+                self._queries = api.create("QueryPool", device, info)
+        except BaseException:
+            self.close()
+            raise
+        quick = partial(api.quick_function, device)
+        self._copy, self._fill = quick("vkCmdCopyBuffer"), quick("vkCmdFillBuffer")
+        self._update, self._execute = quick("vkCmdUpdateBuffer"), quick("vkCmdExecuteCommands")
+        self._reset_queries, self._stamp = quick("vkCmdResetQueryPool"), quick("vkCmdWriteTimestamp")
+        self._query_pool = ctypes.c_uint64(api.number(self._queries))
+        self._to_host = api.new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_HOST_READ)
+        self._host_barrier = partial(self._barrier, _HOST, 0, 1, _pointer(self._to_host), 0, None, 0, None)
 
         self._begin_info = api.new("CommandBufferBeginInfo", flags=1)
         self._submit_info = api.new("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._buffer)
@@ -62,26 +102,23 @@ class Commands:
         fence = ctypes.c_uint64(api.number(self._fence))
         self._status = partial(quick("vkGetFenceStatus", ctypes.c_int), _pointer(device), fence)
 
-    def _create(self, family: int) -> None:
-        device = self._device
-        self._pool = api.create("CommandPool", device, api.new("CommandPoolCreateInfo", queueFamilyIndex=family))
-        self._fence = api.create("Fence", device, api.new("FenceCreateInfo"))
-        if self._stamps:
-            info = api.new("QueryPoolCreateInfo", queryType=2, queryCount=self._stamps)
-            self._queries = api.create("QueryPool", device, info)
-        self._buffer = ffi.new("VkCommandBuffer*")
-        info = api.new("CommandBufferAllocateInfo", commandPool=self._pool, commandBufferCount=1)
-        api.call("vkAllocateCommandBuffers", device, info, self._buffer)
-
     def close(self) -> None:
         api.call("vkDestroyQueryPool", self._device, self._queries, ffi.NULL)
         api.call("vkDestroyFence", self._device, self._fence, ffi.NULL)
-        api.call("vkDestroyCommandPool", self._device, self._pool, ffi.NULL)
+        super().close()
 
     def begin(self) -> None:
         api.call("vkResetCommandPool", self._device, self._pool, 0)
         api.call("vkResetFences", self._device, 1, self._fences)
         api.call("vkBeginCommandBuffer", self._buffer[0], self._begin_info)
+
+    def update(self, target: ctypes.c_uint64, data: bytes) -> None:
+        """Writes at most MOST_UPDATED bytes to the start of a buffer. They travel inside the command buffer."""
+        self._update(self._handle, target, ctypes.c_uint64(0), ctypes.c_uint64(len(data)), data)
+
+    def execute(self, secondary: Secondary) -> None:
+        """Afterwards no pipeline is bound."""
+        self._execute(self._handle, 1, secondary.reference)
 
     def copy(self, source: ctypes.c_uint64, start: int, target: ctypes.c_uint64, at: int, size: int) -> None:
         self._copy(self._handle, source, target, 1, _REGION.pack(start, at, size))

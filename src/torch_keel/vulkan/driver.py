@@ -10,7 +10,7 @@ from torch_keel.vulkan import api
 from torch_keel.vulkan import instance as instances
 from torch_keel.vulkan.adapter import Adapter
 from torch_keel.vulkan.api import ffi
-from torch_keel.vulkan.commands import Commands
+from torch_keel.vulkan.commands import Commands, Recorder, Secondary
 from torch_keel.vulkan.errors import DriverError, DriverMemoryError, NoDriverError
 
 # "device" is the fastest for kernels, "host" is mapped and cached, "window" is mapped and as near the GPU as can be.
@@ -36,7 +36,7 @@ class Driver:
     def __init__(self, adapter: Adapter, cached_pipelines: bytes = b"") -> None:
         self.adapter = adapter
         self._allocations: set[Allocation] = set()
-        self._commands: list[Commands] = []
+        self._commands: list[Recorder] = []
         self._pipelines: set[int] = set()
         self.handle: Any = None
         self._layout = self._cache = ffi.NULL
@@ -109,6 +109,11 @@ class Driver:
 
     def commands(self, stamps: int) -> Commands:
         made = Commands(self.handle, self.queue, self.family, self._layout, stamps if self.stamp_bits else 0)
+        self._commands.append(made)
+        return made
+
+    def secondary(self) -> Secondary:
+        made = Secondary(self.handle, self.family, self._layout)
         self._commands.append(made)
         return made
 

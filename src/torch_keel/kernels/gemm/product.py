@@ -15,7 +15,7 @@ from torch_keel.kernels.gemm.tensor_cores import gemm_on_tensor_cores
 from torch_keel.kernels.layout import ceil_div, divisors, unravel
 from torch_keel.kernels.reduce import reduce
 from torch_keel.kernels.reducers import Sum
-from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.plan import Plan, task
 from torch_keel.runtime.view import View
 
 _MOST_SUMMED = 32  # partial sums that one invocation adds up
@@ -33,6 +33,7 @@ def sum_splits(partials: Any, result: Result, count: Any, splits: Any, sizes: An
         result.put(batch, row, column, sums.value, rows, columns)
 
 
+@task
 def product(
     plan: Plan,
     outputs: Sequence[View],
