@@ -10,6 +10,7 @@ AT_IMPORT = (
     "accelerator",
     "autocast_cache",
     "backward",
+    "compiler",
     "data_parallel",
     "distributed_data_parallel",
     "generator",

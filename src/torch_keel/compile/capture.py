@@ -1,0 +1,152 @@
+"""Runs eager ops on stand-ins, tensors with no memory, and notes the launches that they ask of the device.
+
+So whatever works in eager mode is captured with its checks, layouts and kernels, unless it needs a tensor's data.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from torch_keel import lang as k
+from torch_keel.compile.jobs import Job, jobs_of, mapped, shifted
+from torch_keel.ops import generators, tensors
+from torch_keel.ops.elementwise.definitions import DEFINITIONS
+from torch_keel.runtime.device import Device
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.storage import Storage
+from torch_keel.runtime.view import View
+
+_NUMBERS = (int, float, complex)
+_PLAIN = (*_NUMBERS, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+class NotCapturedError(Exception):
+    """The node `args[0]` must run eagerly, for the reason `args[1]`."""
+
+
+class Capture:
+    """The first buffers are the inputs, each from its first element. The others start at their storage's start."""
+
+    def __init__(self, device: Device, inputs: Sequence[Any]) -> None:
+        self.device = device
+        self.jobs: list[Job] = []
+        self.sizes: list[int] = []  # of the buffers, in bytes
+        self.origins: list[int] = []  # where each starts in its storage
+        self.late: list[int | None] = []  # for each late number, the input that holds it; None for a random key
+        self._slots: dict[Storage, int] = {}
+        self._keys: dict[int, int] = {}  # drawn, but not yet seen in a run: their places among the late numbers
+        self._hosted: dict[int, int] = {}  # likewise for CPU tensors, by their place in the current op's numbers
+        self._ops: list[str] = []
+        self._random = random.Random(0)
+        with _disable_current_modes():
+            self.inputs = [self._stand_in(each) for each in inputs]
+        self._input_slots = {id(each): slot for slot, each in enumerate(self.inputs)}
+
+    def _stand_in(self, x: Any) -> Any:
+        is_mine = isinstance(x, Tensor) and x.device == tensors.torch_device(self.device.index)
+        if not is_mine or x.is_conj() or x.is_neg():
+            self.add_buffer(0)
+            return x
+        real, origin = tensors.locate(x)
+        storage = Storage(self.device, real.nbytes)
+        slot = self.add_buffer(tensors.span(x.shape, x.stride()) * x.itemsize, origin)
+        if x.numel():
+            self._slots[storage] = slot
+        return tensors.wrap(storage, x.shape, x.stride(), x.dtype, origin // x.itemsize)
+
+    def add_buffer(self, nbytes: int, origin: int = 0) -> int:
+        self.sizes.append(nbytes)
+        self.origins.append(origin)
+        return len(self.sizes) - 1
+
+    def locate(self, x: Tensor) -> tuple[int, int]:
+        """A stand-in's buffer, and the byte offset of its first element there."""
+        storage, offset = tensors.locate(x)
+        slot = self._slots[storage]
+        return slot, offset - self.origins[slot]
+
+    def _is_stand_in(self, x: Tensor) -> bool:
+        if x.device != tensors.torch_device(self.device.index) or x.is_conj() or x.is_neg():
+            return False
+        return not x.numel() or tensors.locate(x)[0] in self._slots
+
+    def call(self, node: Node, args: Any, kwargs: Any) -> Any:
+        self._ops = [getattr(node.target, "_opname", "copy").strip("_")]
+        try:
+            self._admit(node, args, kwargs)
+            with self.device.lock, _disable_current_modes():
+                self.device.capture, generators.thread.stand_in = self._note, self._draw
+                try:
+                    result = node.target(*args, **kwargs)  # type: ignore[operator]
+                finally:
+                    self.device.capture = generators.thread.stand_in = None
+            if self._keys or self._hosted:
+                raise RuntimeError("the host works with a number that changes from call to call")
+            if not all(self._is_stand_in(x) for x in tree_leaves(result) if isinstance(x, Tensor)):
+                raise RuntimeError("its result is not plain memory on this device")
+        except Exception as error:  # if the op itself is at fault, it raises again when it is run eagerly
+            raise NotCapturedError(node, str(error)) from None
+        return result
+
+    def _admit(self, node: Node, args: Any, kwargs: Any) -> None:
+        """Takes stand-ins and constants. An elementwise op may also have 0-dim CPU tensors, as late numbers."""
+        if node.target in DEFINITIONS:
+            numbers = [x for x in args if isinstance(x, _NUMBERS) or (isinstance(x, Tensor) and x.is_cpu)]
+            for place, x in enumerate(numbers):
+                if isinstance(x, Tensor) and not x.dim():
+                    self._hosted[place] = self._late_number(self._input_slots[id(x)])
+        leaves = tree_leaves((args, kwargs))
+        others = [x for x in leaves if not (self._is_stand_in(x) if isinstance(x, Tensor) else isinstance(x, _PLAIN))]
+        if len(others) > len(self._hosted):
+            raise RuntimeError("an argument is not plain memory on this device")
+
+    def _late_number(self, source: int | None) -> int:
+        if source is None or source not in self.late:
+            self.late.append(source)
+            return len(self.late) - 1
+        return self.late.index(source)
+
+    def _draw(self, generator: torch.Generator | None, index: int) -> int:
+        """A key that is known again by its value, when a run passes it."""
+        if generator is not None or index != self.device.index:
+            raise RuntimeError("it draws from another generator")
+        key = self._random.getrandbits(63)
+        self._keys[key] = self._late_number(None)
+        return key
+
+    def _note(self, event: str | None, *args: Any) -> None:
+        if event == "run":
+            self._note_run(*args)
+        elif event == "place":
+            self._slots[args[0]] = self.add_buffer(args[0].nbytes)
+        elif event != "free" or args[0].nbytes:
+            raise RuntimeError("it needs the host")
+
+    def _note_run(self, plan: Plan, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> None:
+        for storage in storages[plan.operands :]:
+            self._slots[storage] = self.add_buffer(storage.nbytes)
+        slots = [self._slots[each] if each.nbytes else self.add_buffer(0) for each in storages]
+        sources = {i: self._keys.pop(x) for i, x in enumerate(late) if type(x) is int and x in self._keys}
+        sources, self._hosted = sources | self._hosted, {}
+        places = [(slot, at - self.origins[slot], self.origins[slot] & 15) for slot, at in zip(slots, offsets)]
+
+        def on_view(view: View) -> View:
+            return shifted(view, *places[view.slot])
+
+        def on_late(number: k.Late) -> Any:
+            if number.source in sources:
+                return k.Late(sources[number.source], number.kind, number.change)
+            return number.change(late[number.source]) if number.change else late[number.source]
+
+        for step in plan.steps:  # a bad number raises now
+            for _, source, convert in step.block.late:
+                convert(late[source])
+        self.jobs += jobs_of(plan, self._ops, lambda tree: mapped(tree, on_view, on_late))

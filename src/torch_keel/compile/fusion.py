@@ -1,0 +1,243 @@
+"""Joins each elementwise job with its neighbours, and removes the work that nothing then needs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+from torch_keel.compile.capture import Capture
+from torch_keel.compile.formulas import Body, place
+from torch_keel.compile.hosts import MAP, Host
+from torch_keel.compile.jobs import Job, jobs_of, mapped, shifted
+from torch_keel.kernels.elementwise import VECTOR_FROM, is_copy
+from torch_keel.runtime.view import View
+
+_CHEAP = 24  # the cost of an element that may be computed again for each use
+
+
+class _Unit:
+    """A job, and what fusion has made of it so far."""
+
+    def __init__(self, job: Job, position: int) -> None:
+        self.job, self.position, self.ops = job, position, job.ops
+        self.host, self.is_changed = Host.of(job), False
+        self.reads, self.writes = job.reads, job.writes
+
+    @property
+    def is_map(self) -> bool:
+        return self.host is not None and self.host.kind is MAP
+
+
+def _follows(body: Body, view: View) -> bool:
+    """Whether all its views run along the axis that this one does. A tuned kernel's accesses must stay coalesced."""
+    if view.numel < VECTOR_FROM:
+        return True
+    axis = min((stride, axis) for axis, stride in enumerate(view.strides) if view.shape[axis] > 1)[1]
+    return all(each.strides[axis] <= max(1, view.strides[axis]) for each in (*body.loads, *body.outputs))
+
+
+def _is_in_step(host: Host, written: Iterable[View]) -> bool:
+    """Whether no invocation touches what another writes."""
+    for output in written:
+        if output.slot in host.others or (host.head and any(view.slot == output.slot for view in host.head.loads)):
+            return False
+        views = (*host.tail.loads, *host.tail.outputs)
+        if any(view.slot == output.slot and place(view) != place(output) for view in views):
+            return False
+    return True
+
+
+class _Fuser:
+    def __init__(self, capture: Capture, jobs: list[Job], kept: Collection[int], mortal: Collection[int]) -> None:
+        self._capture, self._kept, self._mortal = capture, kept, mortal
+        self._units = {position: _Unit(job, position) for position, job in enumerate(jobs)}
+        self._users: dict[int, set[_Unit]] = defaultdict(set)
+        self._others_before = [0, *itertools.accumulate(not unit.is_map for unit in self._units.values())]
+        for unit in self._units.values():
+            for slot in unit.reads | unit.writes:
+                self._users[slot].add(unit)
+
+    def run(self) -> list[Job]:
+        for position in list(self._units):
+            unit: _Unit | None = self._units[position]
+            while unit:
+                unit = self._absorb(unit)
+        for unit in sorted(self._units.values(), key=lambda unit: -unit.position):
+            if self._is_dead(unit):
+                self._remove(unit)
+            elif unit.host and not all(self._is_needed(view.slot, unit) for view in unit.host.tail.outputs):
+                if unit.is_changed:
+                    self._change(unit, replace(unit.host, tail=self._pruned(unit.host.tail, unit)), unit.ops)
+        return [job for _, unit in sorted(self._units.items()) for job in self._built(unit)]
+
+    # Who needs what
+
+    def _is_needed(self, slot: int, unit: _Unit, *ignored: _Unit) -> bool:
+        """Whether what the unit writes there is seen by the caller, or by any later unit but the ignored."""
+        later = (each for each in self._users[slot] if each.position > unit.position and each not in ignored)
+        return slot < len(self._capture.inputs) or slot in self._kept or any(slot in each.reads for each in later)
+
+    def _is_dead(self, unit: _Unit, *ignored: _Unit) -> bool:
+        return bool(unit.writes) and not any(self._is_needed(slot, unit, *ignored) for slot in unit.writes)
+
+    def _pruned(self, body: Body, unit: _Unit, *ignored: _Unit) -> Body:
+        return body.pruned(lambda view: self._is_needed(view.slot, unit, *ignored))
+
+    def _between(self, slot: int, first: _Unit, second: _Unit) -> list[_Unit]:
+        return [each for each in self._users[slot] if first.position < each.position < second.position]
+
+    def _inputs_stay(self, unit: _Unit, first: _Unit, second: _Unit) -> bool:
+        return not any(slot in each.writes for slot in unit.reads for each in self._between(slot, first, second))
+
+    def _can_move(self, unit: _Unit, first: _Unit, second: _Unit) -> bool:
+        untouched = not any(self._between(slot, first, second) for slot in unit.writes)
+        return untouched and self._inputs_stay(unit, first, second)
+
+    def _can_wait(self, first: _Unit, second: _Unit) -> bool:
+        """Whether doing the first at the second's place keeps no more memory alive."""
+        if self._others_before[second.position] == self._others_before[first.position]:
+            return True
+        sizes, inputs = self._capture.sizes, len(self._capture.inputs)
+        freed = [slot for slot in first.reads if (slot >= inputs or slot in self._mortal) and slot not in self._kept]
+        freed = [slot for slot in freed if all(each.position < second.position for each in self._users[slot])]
+        return sum(sizes[slot] for slot in freed) <= sum(sizes[slot] for slot in first.writes)
+
+    # Changes
+
+    def _remove(self, unit: _Unit) -> None:
+        del self._units[unit.position]
+        for slot in unit.reads | unit.writes:
+            self._users[slot].discard(unit)
+
+    def _change(self, unit: _Unit, host: Host, ops: list[str], position: int | None = None) -> _Unit:
+        self._remove(unit)
+        unit.host, unit.ops, unit.is_changed = host, ops, True
+        unit.position = unit.position if position is None else position
+        unit.reads = {view.slot for view in host.loads} | (host.others & host.job.reads)
+        unit.writes = {view.slot for view in host.tail.outputs} | (host.others & host.job.writes)
+        self._units[unit.position] = unit
+        for slot in unit.reads | unit.writes:
+            self._users[slot].add(unit)
+        return unit
+
+    def _absorb(self, unit: _Unit) -> _Unit | None:
+        """Joins a unit with one that it reads from, the latest first, and gives the result."""
+        pairs = []
+        for view in unit.host.loads if unit.host else ():
+            writers = [x for x in self._users[view.slot] if x.position < unit.position and view.slot in x.writes]
+            source = max(writers, key=lambda each: each.position, default=None)
+            if source and source.host:
+                pairs += [(source, output, view) for output in source.host.tail.outputs if output.slot == view.slot]
+        for source, output, view in sorted(pairs, key=lambda pair: -pair[0].position):
+            if joined := self._merge(source, unit, output, view) or self._inline(source, unit, output, view):
+                return joined
+        return None
+
+    def _merge(self, first: _Unit, second: _Unit, written: View, read: View) -> _Unit | None:
+        """The second, a map that reads each of the first's results once, becomes part of the first's tail."""
+        assert first.host and second.host
+        if not (second.is_map and read.numel == written.numel and read.is_dense and written.is_dense):
+            return None
+        hoists = self._can_move(second, first, second)
+        if not (hoists or (self._can_move(first, first, second) and self._can_wait(first, second))):
+            return None
+        before, after = first.host.tail, second.host.tail.carried(read, written)
+        if after is None and first.is_map:
+            before, after = before.carried(written, read), second.host.tail  # type: ignore[assignment]
+        if not (before and after) or not (first.is_map or _follows(after, written)):
+            return None
+        stored = set(map(place, before.outputs))
+        if any(view.slot in first.writes and place(view) not in stored for view in after.loads):
+            return None
+        host = replace(first.host, tail=after.after(before, stores_both=True))
+        if not _is_in_step(host, after.outputs):
+            return None
+        host = replace(host, tail=self._pruned(host.tail, first, second))
+        if not host.is_within_bounds:
+            return None
+        self._remove(second)
+        return self._change(first, host, first.ops + second.ops, None if hoists else second.position)
+
+    def _inline(self, first: _Unit, second: _Unit, written: View, read: View) -> _Unit | None:
+        """The second computes for itself what it read from the first, a map."""
+        assert first.host and second.host
+        source, host = first.host.tail, second.host
+        if not first.is_map or first.reads & first.writes or not self._inputs_stay(first, first, second):
+            return None
+        is_cheap = source.cost <= _CHEAP and len(source.loads) <= 2
+        is_last_use = self._is_dead(first, second) and not first.writes & host.others
+        if not (is_cheap and not first.reads):
+            is_repeated = read.numel > written.numel
+            if not (is_last_use and self._can_wait(first, second)) or (is_repeated and not is_cheap):
+                return None
+        before = source.pruned(lambda view: view is written).carried(written, read)
+        if before is None or not (second.is_map or len(before.loads) < 2 or _follows(before, read)):
+            return None
+        if host.head and any(view is read for view in host.head.inputs):
+            host = replace(host, head=host.head.after(before, stores_both=False).pruned(bool))
+        else:
+            host = replace(host, tail=self._pruned(host.tail.after(before, stores_both=False), second))
+        if first.reads & second.writes and not (second.is_map and _is_in_step(host, host.tail.outputs)):
+            return None
+        if not host.is_within_bounds:
+            return None
+        self._change(second, host, first.ops + second.ops)
+        if self._is_dead(first):
+            self._remove(first)
+        return second
+
+    def _built(self, unit: _Unit) -> Iterable[Job]:
+        if not (unit.host and unit.is_changed):
+            return [unit.job]
+        capture = self._capture
+        plan = capture.device.plan("fused")
+        plan.operands, plan.indirect = len(capture.sizes), True
+        unit.host.build(plan)
+        for nbytes in plan.allocations:
+            capture.add_buffer(nbytes)
+        return jobs_of(plan, unit.ops, lambda tree: tree)
+
+
+def _copied(job: Job, capture: Capture) -> tuple[int, int] | None:
+    """The target and the source, if the job copies the whole of one buffer to another, byte for byte."""
+    host = Host.of(job) if job.builder and is_copy(job.arguments.get("function")) else None
+    if host is None or not host.loads:
+        return None
+    target, source = host.tail.outputs[0], host.loads[0]
+    alike = target.element is source.element and place(target)[1:] == place(source)[1:] and not target.offset
+    whole = target.is_dense and target.span == capture.sizes[target.slot] == capture.sizes[source.slot]
+    return (target.slot, source.slot) if alike and whole and target.misalignment == source.misalignment else None
+
+
+def _renamed(old: int, new: int, view: View) -> View:
+    return shifted(view, new, 0) if view.slot == old else view
+
+
+def _in_place(capture: Capture, kept: Collection[int]) -> list[Job]:
+    """A functional graph changes an input by copying it, changing the copy and copying that back. This undoes it."""
+    jobs: dict[int, Job] = dict(enumerate(capture.jobs))
+    users = defaultdict(list)
+    for position, job in jobs.items():
+        for slot in job.slots:
+            users[slot].append(position)
+    for last in list(jobs):
+        given, spare = (_copied(jobs[last], capture) if last in jobs else None) or (0, 0)
+        if not given < len(capture.inputs) <= spare or spare in kept or users[spare][-1] != last:
+            continue
+        first = users[spare][0]
+        if first not in jobs or _copied(jobs[first], capture) != (spare, given):
+            continue
+        if [position for position in users[given] if position >= first] == [first, last]:
+            del jobs[first], jobs[last]
+            for position in set(users[spare]) & jobs.keys():
+                rename = functools.partial(_renamed, spare, given)
+                jobs[position] = jobs[position].moved(functools.partial(mapped, on_view=rename))
+    return list(jobs.values())
+
+
+def fuse(capture: Capture, kept: Collection[int], mortal: Collection[int]) -> list[Job]:
+    """`kept` are the buffers that results lie in, and `mortal` the inputs that die with their last use."""
+    return _Fuser(capture, _in_place(capture, kept), kept, mortal).run()

@@ -1,0 +1,180 @@
+"""Runs a graph: stretches of it as segments, one for each set of layouts, and what cannot be captured eagerly."""
+
+from __future__ import annotations
+
+import logging
+import operator
+import threading
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from torch_keel.compile import passes
+from torch_keel.compile.capture import Capture, NotCapturedError
+from torch_keel.compile.segment import Segment
+from torch_keel.ops.tensors import OFFSET_BITS, OFFSET_MASK
+from torch_keel.runtime import devices
+from torch_keel.runtime.settings import settings
+from torch_keel.runtime.storage import by_number
+
+log = logging.getLogger("torch_keel.compile")
+_MOST_SEGMENTS = 32  # for one stretch
+_MOST_SIGHTINGS = 1024
+_PLANNED_AT_ONCE = 8  # segments. After them, layouts run eagerly until they come again: planning costs many runs
+_planning = threading.RLock()
+
+Values = dict[Node, Any]
+
+
+def _call(node: Node, values: Values) -> Any:
+    find = values.__getitem__
+    return node.target(*map_arg(node.args, find), **map_arg(node.kwargs, find))  # type: ignore[operator]
+
+
+def _described(value: Any) -> Any:
+    """All that a plan may depend on, of anything but a tensor in a Keel storage."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.device
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return repr(value) if isinstance(value, int | float | complex) else type(value)
+
+
+class _Stretch:
+    """Consecutive calls, which can all be captured on one device."""
+
+    def __init__(self, nodes: list[Node], device: torch.device, last_use: dict[Node, int], end: int) -> None:
+        self.nodes, self.index, self.end = nodes, device.index or 0, end
+        inside = set(nodes)
+        self.inputs = list({each: None for node in nodes for each in node.all_input_nodes if each not in inside})
+        self.outputs = [node for node in nodes if last_use[node] >= end]
+        self.spent = [node for node in self.inputs if last_use[node] < end]
+        self.by_address = any(node.target in passes.BY_ADDRESS or "storage" in str(node.target) for node in nodes)
+        self.segments: OrderedDict[Any, Segment] = OrderedDict()
+        self.sightings: set[int] = set()
+
+    def scan(self, inputs: list[Any]) -> tuple[Any, list[Any], list[int]]:
+        key: list[Any] = [settings.fusion, settings.recover, torch._C._get_deterministic_algorithms()]
+        storages: list[Any] = []
+        offsets = []
+        for x in inputs:
+            if isinstance(x, Tensor) and (storage := by_number.get((pointer := x.data_ptr()) >> OFFSET_BITS)):
+                storages.append(storage)
+                offsets.append(pointer & OFFSET_MASK)
+                key += (x.shape, x.stride(), x.dtype, pointer & 15)
+            else:
+                storages.append(None)
+                offsets.append(0)
+                key.append(_described(x))
+        if self.by_address:
+            key += (*offsets, *(storage and storage.nbytes for storage in storages))
+        key.append(devices.get(self.index))
+        return tuple(key), storages, offsets
+
+
+class Graph:
+    def __init__(self, module: GraphModule, backward: bool) -> None:
+        graph = torch.fx.Graph()
+        graph.output(graph.graph_copy(module.graph, {}))
+        passes.tolerate_layouts(graph)
+        if settings.fusion:
+            passes.unroll_lists(graph)
+        self._nodes = passes.ordered(graph)
+        self._inputs = [node for node in graph.nodes if node.op == "placeholder"]
+        self._constants = {n: operator.attrgetter(n.target)(module) for n in graph.nodes if n.op == "get_attr"}
+        output = graph.output_node()
+        self._outputs: Any = output.args[0]
+        # The caller keeps these alive. Saved activations, by contrast, die with their last use here.
+        self._held = {n for n in self._inputs if not backward or n.name.startswith(("primals", "tangents"))}
+        self._held.update(self._constants)
+
+        self._last_use: dict[Node, int] = {}
+        for position, node in enumerate((*self._nodes, output)):
+            self._last_use.update(dict.fromkeys((node, *node.all_input_nodes), position))
+        self._eager = {node for node in self._nodes if not self._may_capture(node)}
+        self._stretches: dict[int, _Stretch | None] = {}
+
+    @staticmethod
+    def _may_capture(node: Node) -> bool:
+        if node.target is operator.getitem:
+            return True
+        found = passes.devices_of(node)
+        has_effect = node.target is torch.ops.aten._print.default
+        return passes.is_known(node) and not has_effect and (not found or (len(found) == 1 and passes.on_keel(node)))
+
+    def _stretch_at(self, start: int) -> _Stretch | None:
+        nodes: list[Node] = []
+        device, inside = None, set()
+        for node in self._nodes[start:]:
+            if node in self._eager or (node.target is operator.getitem and node.args[0] not in inside):
+                break
+            mine = next((each for each in passes.devices_of(node) if each.type != "cpu"), device)
+            if mine is None or mine != (device or mine):
+                break
+            device = mine
+            nodes.append(node)
+            inside.add(node)
+        return device and _Stretch(nodes, device, self._last_use, start + len(nodes))
+
+    def run(self, inputs: list[Any]) -> Any:
+        values = dict(zip(self._inputs, inputs)) | self._constants
+        inputs.clear()
+        position, stretches = 0, self._stretches
+        while position < len(self._nodes):
+            if position not in stretches:
+                stretches[position] = self._stretch_at(position)
+            stretch = stretches[position]
+            end = stretch.end if stretch else position + 1
+            try:
+                if not (stretch and self._run_planned(stretch, values)):
+                    self._run_eagerly(position, end, values)
+                position = end
+            except NotCapturedError as error:
+                node, reason = error.args
+                log.info("%s runs eagerly: %s", node.target, reason)
+                self._eager.add(node)
+                stretches[position] = self._stretch_at(position)
+        return [values[each] if type(each) is Node else each for each in self._outputs]
+
+    def _run_eagerly(self, start: int, end: int, values: Values) -> None:
+        for position in range(start, end):
+            node = self._nodes[position]
+            values[node] = _call(node, values)
+            for each in (node, *node._input_nodes):
+                if self._last_use[each] == position:
+                    del values[each]
+
+    def _run_planned(self, stretch: _Stretch, values: Values) -> bool:
+        inputs = [values[node] for node in stretch.inputs]
+        key, storages, offsets = stretch.scan(inputs)
+        segment = stretch.segments.get(key) or self._plan(stretch, key, inputs)
+        if segment is None or segment.is_entangled(storages, offsets, stretch.by_address):
+            return False
+        for node in stretch.spent:
+            del values[node]
+        values.update(zip(stretch.outputs, segment.run(inputs, storages, offsets)))
+        return True
+
+    def _plan(self, stretch: _Stretch, key: Any, inputs: list[Any]) -> Segment | None:
+        with _planning:
+            if len(stretch.segments) >= _PLANNED_AT_ONCE and hash(key) not in stretch.sightings:
+                if len(stretch.sightings) >= _MOST_SIGHTINGS:
+                    stretch.sightings.clear()
+                stretch.sightings.add(hash(key))
+                return None
+            capture = Capture(devices.get(stretch.index), inputs)
+            values = dict(zip(stretch.inputs, capture.inputs))
+            for node in stretch.nodes:
+                args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = capture.call(node, args, kwargs)
+            spent = set(stretch.spent) - self._held
+            mortal = {slot for slot, node in enumerate(stretch.inputs) if node in spent}
+            segment = stretch.segments[key] = Segment(capture, [values[node] for node in stretch.outputs], mortal)
+            if len(stretch.segments) > _MOST_SEGMENTS:
+                # It must be seen twice again, so that a cycle of many layouts is not planned at every call.
+                stretch.sightings.discard(hash(stretch.segments.popitem(last=False)[0]))
+            return segment

@@ -1,0 +1,163 @@
+"""A captured stretch of a graph, made into plans and ready to run on any tensors of the same layouts."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from torch_keel.compile import memory
+from torch_keel.compile.capture import Capture
+from torch_keel.compile.fusion import fuse
+from torch_keel.compile.jobs import Job, mapped, shifted
+from torch_keel.ops import generators, tensors
+from torch_keel.ops.maker import Maker
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.settings import settings
+from torch_keel.runtime.storage import Storage
+from torch_keel.runtime.view import View
+
+log = logging.getLogger("torch_keel.compile")
+_MOST_NAMED = 8  # ops, in a launch's name
+
+Recipe = Callable[[list[Any]], Any]  # gives a result, from the tensors that hold the buffers
+
+
+class _Part(NamedTuple):
+    plan: Plan
+    operands: list[int]  # buffers
+    results: list[tuple[int, Callable[[Storage], Tensor]]]
+    spent: list[int]
+
+
+def _name(job: Job) -> str:
+    ops = job.ops
+    return "+".join(ops if len(ops) <= _MOST_NAMED else [*ops[: _MOST_NAMED - 1], f"{len(ops) - _MOST_NAMED + 1} more"])
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype
+
+
+def _another_view(slot: int, offset: int, layout: Any, is_view: bool, holders: list[Any]) -> Tensor:
+    """`offset` is in bytes, from the holder's first element."""
+    holder, (shape, strides, dtype) = holders[slot], layout
+    start = (holder.storage_offset() * holder.itemsize + offset) // dtype.itemsize
+    if dtype is not holder.dtype:
+        return tensors.set_metadata(holder.new_empty(0, dtype=dtype), holder.untyped_storage(), start, shape, strides)
+    view = holder.as_strided(shape, strides, start)
+    return view if is_view else view.detach()
+
+
+class Segment:
+    def __init__(self, capture: Capture, results: list[Any], mortal: Collection[int]) -> None:
+        self._device, self._inputs, self._late = capture.device, len(capture.inputs), capture.late
+        self._keys = capture.late.count(None)
+        # Each buffer is held by a tensor: an input, the first result that lies in it, or one made for the purpose.
+        self._holders = {slot: x for slot, x in enumerate(capture.inputs) if isinstance(x, Tensor)}
+        found = [(capture.locate(x)[0], x) for x in tree_leaves(results) if isinstance(x, Tensor) and x.numel()]
+        for slot, x in found:
+            self._holders.setdefault(slot, x)
+        kept = {slot for slot, _ in found}
+        self._recipes = [self._recipe(capture, result) for result in results]
+
+        eager_peak = memory.Lives(capture, capture.jobs, kept, mortal).peak()
+        jobs = fuse(capture, kept, mortal) if settings.fusion else capture.jobs
+        lives = memory.Lives(capture, jobs, kept, mortal)
+        self._parts = [self._part(capture, jobs, lives, each) for each in memory.cut(capture, lives, eager_peak)]
+        self._sizes = capture.sizes
+        self._written = sorted({slot for job in jobs for slot in job.writes if slot < self._inputs})
+        del self._holders
+        if log.isEnabledFor(logging.INFO):
+            self._describe(capture)
+
+    def _describe(self, capture: Capture) -> None:
+        steps = [step for part in self._parts for step in part.plan.steps]
+        eager = sum(len(job.steps) for job in capture.jobs)
+        lines = "".join(f"\n  {step.op} ({step.program.name})" for step in steps)
+        log.info("%d launches in place of %d, in %d plans:%s", len(steps), eager, len(self._parts), lines)
+
+    def _recipe(self, capture: Capture, result: Any) -> Recipe:
+        if isinstance(result, list | tuple):
+            recipes = [self._recipe(capture, each) for each in result]
+            return lambda holders: [recipe(holders) for recipe in recipes]
+        if not isinstance(result, Tensor):
+            return lambda _: result
+        if not result.numel():
+            layout, index = _layout(result), self._device.index
+            return lambda _: tensors.empty(*layout, index)  # type: ignore[call-arg]
+        slot, offset = capture.locate(result)
+        if self._holders[slot] is result:
+            return lambda holders: holders[slot]
+        offset -= capture.locate(self._holders[slot])[1]
+        return functools.partial(_another_view, slot, offset, _layout(result), result._is_view())
+
+    def _maker(self, capture: Capture, slot: int) -> Callable[[Storage], Tensor]:
+        holder, nbytes = self._holders.get(slot), capture.sizes[slot]
+        shape, strides, dtype = ((nbytes,), (1,), torch.uint8) if holder is None else _layout(holder)
+        if Maker.suits(shape, dtype) and tensors.span(shape, strides) * dtype.itemsize == nbytes:
+            return Maker(shape, strides, dtype, self._device.index).make
+        offset = 0 if holder is None else int(holder.storage_offset())
+        return functools.partial(tensors.wrap, shape=shape, strides=strides, dtype=dtype, offset=offset)
+
+    def _part(self, capture: Capture, jobs: Sequence[Job], lives: memory.Lives, layout: memory.Layout) -> _Part:
+        jobs = jobs[layout.jobs.start : layout.jobs.stop]
+        operands = sorted({slot for job in jobs for slot in job.slots} - layout.places.keys())
+        plan = self._device.plan("a compiled graph")
+        plan.indirect, plan.operands = True, len(operands)
+        plan.allocations = [capture.sizes[slot] for slot in layout.results]
+        plan.allocations += layout.allocations[len(layout.results) :]
+        plan.scratch = list(range(len(operands) + len(layout.results), len(operands) + len(layout.allocations)))
+        places = {slot: (number, 0) for number, slot in enumerate(operands)}
+        places |= {slot: (len(operands) + number, offset) for slot, (number, offset) in layout.places.items()}
+
+        def on_view(view: View) -> View:
+            return shifted(view, *places[view.slot], view.misalignment)
+
+        for job in jobs:
+            for step in job.steps:
+                plan.add(step.moved(plan, lambda tree: mapped(job.move(tree), on_view)))
+                plan.steps[-1].op = _name(job)
+            for output in job.arguments["outputs"] if job.builder else ():
+                plan.overwrote(on_view(output))
+        results = [(slot, self._maker(capture, slot)) for slot in layout.results]
+        return _Part(plan, operands, results, [slot for slot in operands if lives.last[slot] < layout.jobs.stop])
+
+    def is_entangled(self, storages: list[Any], offsets: list[int], by_address: bool) -> bool:
+        """Whether an input that is written overlaps another. The plans take inputs to be separate buffers."""
+        if not self._written or len(set(storages)) == len(storages):
+            return False
+        counts = Counter(storages)
+        shared = {storages[slot] for slot in self._written if counts[storages[slot]] > 1}
+        if by_address or not shared:
+            return bool(shared)
+        spans = sorted((id(each), offsets[slot], slot) for slot, each in enumerate(storages) if each in shared)
+        return any(a == b and at + self._sizes[slot] > to for (a, at, slot), (b, to, _) in zip(spans, spans[1:]))
+
+    def run(self, holders: list[Any], storages: list[Any], offsets: list[int]) -> list[Any]:
+        """Takes the inputs over, and lets go of each as soon as the last launch that uses it is on its way."""
+        if torch._C._len_torch_dispatch_stack():
+            with _disable_current_modes():
+                return self.run(holders, storages, offsets)
+        device = self._device
+        keys = iter(generators.draw_keys(self._keys, device.index) if self._keys else ())
+        late = [next(keys) if slot is None else holders[slot].item() for slot in self._late]
+        more = len(self._sizes) - self._inputs
+        holders += [None] * more
+        storages += [None] * more
+        offsets += [0] * more
+        for plan, operands, results, spent in self._parts:
+            mine = [storages[slot] for slot in operands]
+            device.run(plan, mine, [offsets[slot] for slot in operands], late)
+            for (slot, make), storage in zip(results, mine[len(operands) :]):
+                storages[slot], holders[slot] = storage, make(storage)
+            for slot in spent:
+                holders[slot] = None
+        return [recipe(holders) for recipe in self._recipes]
