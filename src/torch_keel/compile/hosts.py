@@ -22,7 +22,7 @@ _MOST_INPUTS = 48  # views and numbers
 
 
 class Kind(NamedTuple):
-    """The names of a builder's parameters, and what one kernel can take on before it runs short of registers or time."""
+    """The names of a builder's parameters, and what a kernel can take on before it is short of registers or time."""
 
     function: str
     operands: str | None  # the tail's own

@@ -72,7 +72,7 @@ class _Chunk:
         commands.begin()
         for number, step in enumerate(self.steps):
             if hazards.needs_barrier(step):
-                commands.barrier()
+                commands.kernel_barrier()
             if bound is not step.program.pipeline:
                 commands.bind(bound := step.program.pipeline)
             values, start = self._add(step.block)
