@@ -87,6 +87,7 @@ def test_other_gradients():
 def test_complex_functions():
     z = torch.cat([2 * torch.randn(200, dtype=torch.complex64), torch.complex(*pairs([0.0, -0.0, 0.5, -2.0, 1.0]))])
     same_as_cpu(each("sqrt exp expm1 log log1p sin cos tan tanh asin acos atanh asinh acosh sigmoid sgn angle"), z)
+    same_as_cpu(torch.Tensor.conj_physical_, z)
     same_as_cpu(each("div pow"), z[:100], z[100:200], rtol=1e-5, atol=1e-5)
 
 

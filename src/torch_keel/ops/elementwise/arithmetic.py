@@ -11,6 +11,7 @@ import torch
 
 from torch_keel import lang as k
 from torch_keel.lang import maths
+from torch_keel.ops import registry
 from torch_keel.ops.dtypes import DTYPES
 from torch_keel.ops.elementwise.definitions import DEFINITIONS, define
 from torch_keel.ops.elementwise.operands import constant
@@ -154,3 +155,9 @@ define("_conj_physical", k.conj)
 define("deg2rad", lambda x: x * (math.pi / 180))
 define("rad2deg", lambda x: x * (180 / math.pi))
 define("complex", lambda real, imag: k.Complex(real.real, imag.real))
+
+
+@registry.direct("conj_physical_")
+def conj_physical_(x: torch.Tensor) -> torch.Tensor:
+    """PyTorch's own goes past the dispatcher."""
+    return x.copy_(x.conj_physical())

@@ -32,6 +32,7 @@ class Definition:
     rounds: bool = False  # a lone number is rounded to a half's precision first, as a tensor's elements are
     suspect: Callable[[Any], bool] | None = None  # numbers that the CPU may refuse, besides those that overflow
     special: Collection[float] = ()  # values of the second argument that get a kernel of their own
+    varies: bool = False  # it loops, for as long as the data says, so one launch's time tells little of the next's
     contiguous: bool = False  # whatever the operands' strides
 
 
@@ -109,7 +110,10 @@ def apply(op: OpOverload, plan: Plan, /, *args: Any, **kwargs: Any) -> Any:
     """The planner of every elementwise op."""
     call = bind(op, *args, **kwargs)
     outputs = outputs_for(plan, op, call)
+    first = len(plan.steps)
     elementwise(plan, call.function, outputs, call.inputs, call.cost)
+    for step in plan.steps[first:]:
+        step.varies = DEFINITIONS[op].varies
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 

@@ -20,10 +20,10 @@ define("lgamma", gamma.lgamma, cost=250)
 define("digamma", gamma.digamma, cost=150)
 define("polygamma", gamma.polygamma, cost=4000)
 define("special_zeta", gamma.zeta, cost=4000)
-define("igamma", gamma.igamma, cost=10_000)
-define("igammac", gamma.igammac, cost=10_000)
-define("_standard_gamma_grad", gamma.gamma_sample_slope, cost=10_000)
-define("_dirichlet_grad", gamma.beta_sample_slope, cost=10_000)
+define("igamma", gamma.igamma, cost=10_000, varies=True)
+define("igammac", gamma.igammac, cost=10_000, varies=True)
+define("_standard_gamma_grad", gamma.gamma_sample_slope, cost=10_000, varies=True)
+define("_dirichlet_grad", gamma.beta_sample_slope, cost=10_000, varies=True)
 
 for _n, _order in enumerate(bessel.ORDERS):
     define(f"{'special_' * _n}i{_n} special_modified_bessel_i{_n}", _order.i, cost=100)
@@ -87,10 +87,15 @@ def _legendre(x: Any, n: Any) -> Any:
     return _recurrence(n, x, lambda i, before, last: maths.divide((i + i + 1) * x * last - i * before, i + 1))
 
 
+def _define_polynomial(name: str, expression: Callable[..., Any], cost: float) -> None:
+    define(f"special_{name}", expression, cost=cost, varies=True)
+
+
 for _kind in "tuvw":
-    define(f"special_chebyshev_polynomial_{_kind}", functools.partial(_chebyshev, _kind, False), cost=4000)
-    define(f"special_shifted_chebyshev_polynomial_{_kind}", functools.partial(_chebyshev, _kind, True), cost=4000)
-define("special_hermite_polynomial_h", functools.partial(_hermite, 2), cost=1000)
-define("special_hermite_polynomial_he", functools.partial(_hermite, 1), cost=1000)
-define("special_laguerre_polynomial_l", _laguerre, cost=16_000)
-define("special_legendre_polynomial_p", _legendre, cost=16_000)
+    for _prefix in ("", "shifted_"):
+        _expression = functools.partial(_chebyshev, _kind, bool(_prefix))
+        _define_polynomial(f"{_prefix}chebyshev_polynomial_{_kind}", _expression, 4 * _MOST_DEGREE)
+_define_polynomial("hermite_polynomial_h", functools.partial(_hermite, 2), 2000)
+_define_polynomial("hermite_polynomial_he", functools.partial(_hermite, 1), 2000)
+_define_polynomial("laguerre_polynomial_l", _laguerre, 16 * _MOST_DEGREE)
+_define_polynomial("legendre_polynomial_p", _legendre, 16 * _MOST_DEGREE)
