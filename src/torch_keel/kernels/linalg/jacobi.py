@@ -74,7 +74,7 @@ class _Sweep:
         self._team, self._n = team, n
         self.below = n if team.unrolled else team.seating.columns  # where the second matrix starts
         self._helpers = 1 if team.unrolled else team.lanes // power_of_two(self.below // 2)
-        self._table, helper = divmod(team.lane, self._helpers)
+        self._table, helper = team.lane // self._helpers, team.lane % self._helpers
         each = self.below // self._helpers
         self._rows = [helper * each + i for i in range(each)]
         self._both = self._rows + [self.below + i for i in self._rows] * vectors

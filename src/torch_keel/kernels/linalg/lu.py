@@ -87,9 +87,9 @@ def _in_one_kernel(
     sides: View | None = None, solution: View | None = None, first: int = 0, pivoting: bool = True,
 ) -> bool:  # fmt: skip
     """Does the work, if the matrices are small enough."""
-    sizes = [*a.shape[-2:], solution.shape[-1] if solution else 0]
-    trips = functools.partial(_trips, *sizes)
-    seating = seat(plan, a, trips, sizes[2], in_place=a is factors, by_rows=True)
+    (m, n), extra = a.shape[-2:], solution.shape[-1] if solution else 0
+    trips = functools.partial(_trips, m, n, extra)
+    seating = seat(plan, a, trips, extra, in_place=a is factors, by_rows=True)
     if seating:
         views = [
             a,
@@ -100,7 +100,7 @@ def _in_one_kernel(
             solution,
         ]
         kernel = lu_by_rows if seating.home == "subgroup" else lu
-        launch(plan, kernel, seating, trips(seating.lanes), views, sizes, k.Scalar(first, k.i32), flag(pivoting))
+        launch(plan, kernel, seating, trips(seating.lanes), views, [m, n, extra], k.Scalar(first, k.i32), flag(pivoting))
     return seating is not None
 
 
@@ -178,7 +178,7 @@ def solve(plan: Plan, x: View, a: View, b: View | None, info: View, keep: bool =
     if x.numel and a.shape[:-2] == x.shape[:-2] and columns <= max(n, 4):
         if seat(plan, a, functools.partial(_trips, n, n, columns), columns, by_rows=True):
             kept = _outputs(plan, a) if keep else ()
-            _in_one_kernel(plan, a, *(kept or (None, None)), info, b, x)
+            _in_one_kernel(plan, a, kept[0] if kept else None, kept[1] if kept else None, info, b, x)
             return kept
     factors, pivots = factor(plan, a, info)
     if b:

@@ -48,7 +48,7 @@ class Matrices(NamedTuple):
     @classmethod
     def of(cls, view: View) -> Matrices:
         sizes, (batch,) = merged(view.shape[:-2], view.strides[:-2])
-        return cls(view, divisors(sizes), batch, *view.strides[-2:])
+        return cls(view, divisors(sizes), batch, view.strides[-2], view.strides[-1])
 
     def at(self, index: Any) -> Matrix:
         return Matrix(self.buffer, dot(unravel(index, self.sizes), self.batch), self.row, self.column)
