@@ -59,3 +59,7 @@ def test_poincare_embeddings_improve():
     output = python(EXAMPLES / "poincare.py", *"--branching 2 --depth 3 --epochs 15 --batch 16".split()).stdout
     first, *_, last = map(float, re.findall(r"mean rank ([\d.]+)", output))
     assert last < first / 2
+
+
+def test_every_system_is_solved():
+    assert "3,000 of 3,000 systems are right" in python(EXAMPLES / "million_systems.py", "--systems", "3000").stdout

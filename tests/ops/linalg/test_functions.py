@@ -30,6 +30,11 @@ def test_matrix_exp_at_every_scale():
     same_as_cpu(linalg.matrix_exp, a.requires_grad_(), **CLOSE)
 
 
+def test_matrix_exp_of_halves_is_computed_in_float32():
+    a = torch.randn(3, 5, 5).half()
+    torch.testing.assert_close(linalg.matrix_exp(a.to("keel")).cpu(), linalg.matrix_exp(a.float()).half())
+
+
 def test_matrix_exp_of_a_matrix_that_is_not_finite():
     a = torch.randn(3, 5, 5)
     a[0, 1, 1], a[2, 0, 3] = torch.nan, torch.inf

@@ -122,6 +122,11 @@ def test_equal_rows_are_seen_to_be_singular():
     assert linalg.inv_ex(a.to("keel")).info.tolist() == [2] * 500
 
 
+def test_pivots_that_have_no_reciprocal():
+    a = torch.tensor([[2e38, 1e38], [1e38, -1e38]])
+    same_as_cpu(linalg.solve, a, a[:, :1] / 2)
+
+
 def test_bad_arguments():
     a, pivots = torch.eye(3).to("keel"), torch.tensor([1, 4, 3], dtype=torch.int32).to("keel")
     with pytest.raises(RuntimeError, match="between 1 and 3"):

@@ -100,7 +100,9 @@ def _in_one_kernel(
             solution,
         ]
         kernel = lu_by_rows if seating.home == "subgroup" else lu
-        launch(plan, kernel, seating, trips(seating.lanes), views, [m, n, extra], k.Scalar(first, k.i32), flag(pivoting))
+        launch(
+            plan, kernel, seating, trips(seating.lanes), views, [m, n, extra], k.Scalar(first, k.i32), flag(pivoting)
+        )
     return seating is not None
 
 
