@@ -134,3 +134,7 @@ def route(op: OpOverload) -> Kernel | None:
     from torch._decomp import decomposition_table
 
     return _decomposed(op, decomposition_table[op]) if op in decomposition_table else None
+
+
+# PyTorch's own kernel for this wins over the catch-all, and would resize a tensor that is too small.
+registry.register("addr_", _in_place(torch.ops.aten.addr_.default, torch.ops.aten.addr.default))
