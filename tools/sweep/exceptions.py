@@ -31,6 +31,9 @@ def _singular(result, *_, **__):
 UNIQUE_PART = {
     "topk": _chosen,
     "kthvalue": _chosen,
+    "argsort": lambda result, x, *args, **kwargs: (
+        result if kwargs.get("stable") else _chosen((result.shape, result), x, None, *args, **kwargs)
+    ),
     "sort": lambda result, x, *args, **kwargs: (
         result if kwargs.get("stable") else _chosen(result, x, None, *args, **kwargs)
     ),
@@ -57,7 +60,12 @@ KNOWN: list[tuple[str, str, str, str]] = [
     ("addbmm", "*", "inplace", "The CPU resizes a tensor that is too small for the result; Keel raises."),
     ("_batch_norm_with_update", "*float16", "*", "The saved statistics are float32, as on CUDA."),
     ("*.fractional_max_pool?d", "*float16", "*", "The windows are placed in float32, as on CUDA."),
-    ("*.interpolate.bi* _upsample_*_aa", "uint8", "*", "The CPU's weights are fixed-point, so a level or two may differ."),
+    (
+        "*.interpolate.bi* _upsample_*_aa",
+        "uint8",
+        "*",
+        "The CPU's weights are fixed-point, so a level or two may differ.",
+    ),
     ("matrix_exp", "float16", "*", "The samples overflow, on the CPU too."),
     ("logcumsumexp", "complex*", "*", "The imaginary part may differ by a multiple of 2π."),
     ("special.bessel_* special.airy_ai", "float64", "*", "The CPU's own error, against mpmath, is as much as 3e-6."),

@@ -36,7 +36,7 @@ def _runs(rows: Tensor, order: Tensor | None, wants_inverse: bool, wants_counts:
     if wants_inverse and order is not None:
         inverse = torch.empty_like(inverse).scatter_(0, order, inverse)
     counts = firsts.diff(append=firsts.new_full((1,), len(rows))) if wants_counts else firsts.new_empty(0)
-    return rows.index_select(0, firsts), inverse, counts
+    return rows.contiguous()[firsts], inverse, counts
 
 
 def _above(x: Any, least: Any) -> Any:
@@ -96,7 +96,7 @@ def _of_slices(x: Tensor, dim: int, sort: bool) -> Results:
         raise NotImplementedError(f"unique is not implemented for {x.dtype}")
     order = _lexical_order(rows.reshape(len(rows), -1).t()) if sort and len(rows) else None
     # The CPU gives the inverse and the counts, asked or not.
-    values, inverse, counts = _runs(rows if order is None else rows.index_select(0, order), order, True, True)
+    values, inverse, counts = _runs(rows if order is None else rows[order], order, True, True)
     return values.movedim(0, dim), inverse, counts
 
 
