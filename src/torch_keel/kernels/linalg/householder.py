@@ -103,9 +103,18 @@ def _spelled_out(at: Any, vectors: Strided, taus: Strided, adjoint: Any) -> tupl
     return v, k.where(adjoint, k.conj(tau), tau) * k.conj(v)
 
 
-def multiply(plan: Plan, c: View, vectors: View, taus: View, adjoint: bool = False) -> View:
+def _new_scratch(plan: Plan, c: View, depth: int) -> list[View]:
+    """Enough to multiply c, or any block of it, by some reflections."""
+    (count, m, n), width = c.shape, min(depth, PANEL)
+    shapes = (m, width), (m, width), (width, width), (width, n)
+    return [column_major(plan, (count, *shape), c.element) for shape in shapes]
+
+
+def multiply(
+    plan: Plan, c: View, vectors: View, taus: View, adjoint: bool = False, scratch: list[View] | None = None
+) -> View:
     """Replaces c by Q c, or by Q^H c."""
-    (count, m, n), depth = c.shape, taus.shape[-1]
+    (_, m, n), depth = c.shape, taus.shape[-1]
     if not c.numel or not depth:
         return c
     trips = functools.partial(_trips, m, n, depth)
@@ -113,9 +122,7 @@ def multiply(plan: Plan, c: View, vectors: View, taus: View, adjoint: bool = Fal
         views: list[View | None] = [c, vectors, taus.unsqueeze(-1)]
         launch(plan, reflections, seating, trips(seating.lanes), views, [m, n, depth], adjoint=adjoint)
         return c
-    width = min(depth, PANEL)
-    shapes = (m, width), (m, width), (width, width), (width, n)
-    scratch = [column_major(plan, (count, *shape), c.element) for shape in shapes]
+    width, scratch = min(depth, PANEL), scratch or _new_scratch(plan, c, depth)
     starts = range(0, depth, width)
     for start in starts if adjoint else reversed(starts):
         # A panel's reflections together are I - V T^-1 Z, where Z = diag(tau) V^H, and T is a unit triangle of Z V.
@@ -145,7 +152,7 @@ def _factor_column(plan: Plan, a: View, taus: View) -> None:
     elementwise(plan, _divided, [tail], [tail, scale, divisor])
 
 
-def factor(plan: Plan, a: View, taus: View) -> None:
+def factor(plan: Plan, a: View, taus: View, scratch: list[View] | None = None) -> None:
     """Leaves R on and above a's diagonal, and the reflections' vectors below it."""
     m, n = a.shape[1:]
     if not a.numel:
@@ -156,7 +163,9 @@ def factor(plan: Plan, a: View, taus: View) -> None:
     elif n == 1:
         _factor_column(plan, a, taus)
     else:
-        for start, stop in panels(min(m, n), halve=n <= m):
+        ranges = panels(min(m, n), halve=n <= m)
+        scratch = scratch or _new_scratch(plan, a, ranges[0][1])
+        for start, stop in ranges:
             panel, own = block(a, (start, m), (start, stop)), taus.narrow(1, start, stop - start)
-            factor(plan, panel, own)
-            multiply(plan, block(a, (start, m), (stop, n)), panel, own, adjoint=True)
+            factor(plan, panel, own, scratch)
+            multiply(plan, block(a, (start, m), (stop, n)), panel, own, adjoint=True, scratch=scratch)
