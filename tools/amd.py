@@ -76,7 +76,7 @@ def sources_of_the_tests() -> list[tuple]:
 def build_for(chip: str, sources: list[tuple]) -> bool:
     os.environ["RADV_FORCE_FAMILY"] = chip
     (adapter,) = instance.survey()
-    driver, limits = Driver(adapter), limits_of(adapter)
+    driver, limits = Driver(adapter), limits_of(adapter)  # never closed: a null device cannot be waited for
     plan = Plan("models", programs.Programs(limits), limits)
     for element in (k.float32, k.float16):
         plan_models(plan, element)
@@ -99,7 +99,6 @@ def build_for(chip: str, sources: list[tuple]) -> bool:
         *failures,
         sep="\n  ",
     )
-    driver.close()
     return not spilling and not failures
 
 

@@ -47,6 +47,16 @@ def test_recovery_repeats_the_work_and_keeps_its_journal_short(recovering, monke
         assert r.get(storage)[-1] == 100
 
 
+def test_a_program_that_reads_nothing_survives_many_losses(recovering):
+    with rig() as r:
+        storage = r.put(np.zeros(10))
+        for step in range(40):
+            r.lose_in = 1 if step % 5 == 4 else r.lose_in
+            r.add_one(storage, in_place=True)
+            r.device.synchronize()
+        assert r.get(storage)[0] == 40
+
+
 def test_losses_without_progress_end_in_an_error(recovering):
     with rig() as r:
         storage = r.put(np.zeros(10))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rig import MiB, rig
-from torch_keel.runtime import devices, memory
+from torch_keel.runtime import devices, host
 from torch_keel.runtime.limits import limits_of
 from torch_keel.runtime.settings import settings
 
@@ -83,6 +83,6 @@ def test_the_memory_limit_is_kept(monkeypatch):
 
 def test_memory_that_is_the_machines_own_is_never_exhausted(monkeypatch):
     with rig() as r:
-        monkeypatch.setattr(memory, "_spare_ram", lambda: MiB)
+        monkeypatch.setattr(host, "spare_ram", lambda taken: MiB)
         with pytest.raises(torch.OutOfMemoryError):
             r.device.allocate(16 * MiB)

@@ -23,6 +23,18 @@ def test_barriers_stand_only_between_launches_that_depend():
         assert r.get(a)[0] == 2
 
 
+def test_a_hot_plan_takes_a_shortcut_that_keeps_its_barriers_and_minds_spilled_storages():
+    with rig(4 * MiB, slice_seconds=100.0, first_rate=1e-12) as r, pytest.warns(UserWarning, match="is full"):
+        plan, storage = r.plan(64, in_place=True), r.put(np.zeros(64))
+        for _ in range(10):
+            r.add_one(storage, plan=plan)
+        assert plan.shortcut
+        for _ in range(8):
+            r.put(np.zeros(MiB // 4))
+        assert storage.address is None
+        assert r.get(r.add_one(storage, plan=plan))[0] == 11
+
+
 def test_the_rig_sees_a_missing_barrier():
     with rig(slice_seconds=100.0, first_rate=1e-12) as r:
         a = r.add_one(r.put(np.zeros(64)))

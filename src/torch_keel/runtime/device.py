@@ -189,6 +189,7 @@ class Device:
         link.stream.pace.caution = self._losses.caution
         result = action(link, *args)
         if event:
+            self._losses.caution = 1.0
             journal.events.append((event, *args))
             journal.uploaded += len(args[-1]) if event == "write" else 0
         return result
@@ -204,12 +205,14 @@ class Device:
             raise DeviceUnavailableError(f"{self.name} ({self.adapter.name}) could not be opened: {error}") from None
         link.stream.profile = self._profile
         if self._journal:
+            self._losses.restoring = True
             try:
                 link.restore(self._journal, self._losses.suspect, self._losses.caution)
             except NoRoomError as error:
                 self._losses.give_up()
                 raise DriverError("the new device has less memory than the one that was lost") from error
             self._journal = link.snapshot()
+        self._losses.restoring = False
         return link
 
     def _lose(self, name: str, error: DriverError) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_keel.lang.control import FAULT_BYTES
-from torch_keel.runtime import faults
+from torch_keel.runtime import faults, shortcut
 from torch_keel.runtime.limits import Limits
 from torch_keel.runtime.memory import Memory
 from torch_keel.runtime.pace import WORTH_TIMING
@@ -19,6 +19,7 @@ from torch_keel.vulkan.commands import Recorder
 from torch_keel.vulkan.driver import Driver
 
 _PUSHED = struct.Struct("qQ")  # for arguments in memory: the first workgroup, and their address
+_MOST_AT_ONCE = 2**30  # workgroups in a dispatch, so that a kernel numbers them in 32 bits
 _HOST_PENALTY = 64  # a discrete GPU's own memory against its bus
 _REUSE = 8  # cost for each byte from which a kernel reads its operands many times over
 
@@ -42,9 +43,15 @@ class Launcher:
         stream = self._stream
         if plan.steps:
             stream.batch.log.append((plan, storages))
+        if plan.shortcut_era == stream.era and plan.shortcut(stream, storages, offsets, late):
+            return
         for step in plan.steps:
             if step.era != stream.era or not self._launch_quickly(step, storages, offsets, late):
                 self.launch(plan, step, storages, offsets, late)
+        plan.runs += 1
+        if plan.runs % shortcut.HOT_RUNS == 0 and plan.shortcut_era != stream.era:
+            if shortcut.suits(plan, stream, self._limits.max_groups):
+                plan.shortcut, plan.shortcut_era = shortcut.write(plan), stream.era
 
     def _launch_quickly(self, step: Step, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> bool:
         """Nearly every launch: one short dispatch of known speed, with its arguments pushed."""
@@ -223,7 +230,7 @@ class Launcher:
         most, end = self._limits.max_groups, first + groups
         while first < end:
             columns = min(end - first, most)
-            rows = min((end - first) // columns, most)
+            rows = min((end - first) // columns, most, _MOST_AT_ONCE // columns)
             values[0] = first
             data = block.pack(*values)
             if address is not None:

@@ -51,11 +51,12 @@ def limits_of(adapter: Adapter) -> Limits:
     )
     return Limits(
         target,
-        max_groups=min(adapter.max_groups, 2**15),  # so that a dispatch's workgroups number under 2^31
+        max_groups=adapter.max_groups,
         largest_slab=largest,
         largest_block=largest,
         first_rate=first_rate,
         ordinary_rate=ordinary_rate,
+        slice_seconds=Limits.slice_seconds / (1 + target.emulated),  # its speed swings with the machine's load
         worth_submitting=0.05 if target.emulated else Limits.worth_submitting,  # it competes with the host for cores
         staging_bytes=min(32 * MiB, largest // 2),
         argument_bytes=min(4 * MiB, largest // 2),

@@ -11,7 +11,7 @@ from torch_keel.vulkan.adapter import Adapter
 from torch_keel.vulkan.driver import Driver
 from torch_keel.vulkan.errors import DriverError
 
-MOST_TRIES = 3  # recoveries in a row with no result read between them
+MOST_TRIES = 3  # recoveries in a row with no new work done between them
 _RESETS, _WINDOW = 3, 60.0  # Windows halts after about five resets in a minute
 _PAUSES = (0.1, 0.5, 2.0, 5.0)  # a GPU that is being reset cannot be opened
 
@@ -23,6 +23,7 @@ class Losses:
         self._in_a_row = 0
         self.suspect = 0  # the first journal event that had not ended
         self.caution = 1.0
+        self.restoring = False
 
     def progressed(self) -> None:
         self._in_a_row, self.caution = 0, 1.0
@@ -32,8 +33,8 @@ class Losses:
 
     def record(self, error: Exception, ops: list[str], position: int, recovering: bool) -> tuple[str, bool]:
         """The message, and whether to recover."""
-        if self._times and time.monotonic() - self._times[-1] > 10 * _WINDOW:
-            self._in_a_row = 0  # a program that reads nothing for this long has still got somewhere
+        if position and not self.restoring:
+            self._in_a_row = 0  # a recovery ends with a snapshot, so work has ended since the last one
         self._times.append(time.monotonic())
         self._in_a_row += 1
         self.suspect, self.caution = position, 2.0**self._in_a_row

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import psutil
-
+from torch_keel.runtime import host
 from torch_keel.runtime.limits import Limits, MiB
 from torch_keel.runtime.pool import Block, Pool, Slab
 from torch_keel.runtime.settings import settings
@@ -20,16 +19,12 @@ if TYPE_CHECKING:
 
 GRAIN = 256  # a block's size and alignment: whole cache lines on every GPU
 _SMALL = MiB  # smaller blocks have slabs of their own, so that they never pin a large one
+_SPARE_ALLOCATIONS = 8  # of the driver's count; past a quarter of the rest, slabs grow to make it last
 _NAN_BITS = 0xFFFFFFFF
 
 
 class NoRoomError(Exception):
     """Neither the GPU nor the host has `args[0]` bytes."""
-
-
-def _spare_ram() -> int:
-    ram = psutil.virtual_memory()
-    return int(ram.available - min(ram.total // 10, 2048 * MiB))
 
 
 class Memory:
@@ -69,10 +64,11 @@ class Memory:
         kind = self._driver.adapter.kind
         if place == "host" and self._one_heap and settings.memory_limit is None:
             return 0  # moving within one heap gains nothing
-        # A software driver's lone heap is the machine's memory, whatever size it states.
-        room = _spare_ram() if kind == "software" and self._one_heap else self._driver.headroom(self._heaps[place])
+        room = self._driver.headroom(self._heaps[place])
         if place == "host" or kind != "discrete":
-            room = min(room, _spare_ram())
+            spare = host.spare_ram(self.reserved("host") + self.reserved("device") * (kind != "discrete"))
+            # A software driver's lone heap is the machine's memory, whatever size it states.
+            room = spare if kind == "software" and self._one_heap else min(room, spare)
         if place == "device" and settings.memory_limit is not None:
             room = min(room, settings.memory_limit - self.reserved(place))
         return max(room, 0)
@@ -162,7 +158,10 @@ class Memory:
         # Slabs grow with the pool, so that they stay few and the last one's unused part stays small. They are
         # also what is spilled at once, so none is a large share of the budget unless one storage needs that.
         least, most = (2 * MiB, 128 * MiB) if size <= _SMALL else (16 * MiB, 256 * MiB)
-        usual = min(max(pool.reserved // 8, least), most, self.budget(pool.place) // 8)
+        budget = self.budget(pool.place)
+        usual = min(max(pool.reserved // 8, least), most, budget // 8)
+        if 4 * self.slab_count() > self._driver.adapter.max_allocations - _SPARE_ALLOCATIONS:
+            usual = max(usual, 2 * budget // max(1, self._driver.adapter.max_allocations - self.slab_count()))
         wanted = min(-(-size * max(1, usual // size) // MiB) * MiB, room)
         for attempt in dict.fromkeys((wanted, size)):
             try:

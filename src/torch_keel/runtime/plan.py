@@ -115,7 +115,9 @@ class Plan:
         self.reads: set[int] = set()  # slots whose earlier contents matter
         self.writes: set[int] = set()
         self.overwritten: dict[int, int] = {}  # slot: bytes that are all written anew
-        self.era = -1
+        self.runs = 0
+        self.shortcut: Any = None
+        self.era = self.shortcut_era = -1
         self.tasks: list[Task] = []
         self.indirect = False  # its kernels have the indirect lowering, and it is replayed once it is warm
         self.recording: Any = None

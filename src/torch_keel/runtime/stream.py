@@ -20,10 +20,11 @@ from torch_keel.runtime.pace import Pace
 from torch_keel.runtime.pool import Block
 from torch_keel.runtime.storage import Storage
 from torch_keel.vulkan.driver import Driver
+from torch_keel.vulkan.errors import DriverMemoryError
 
 _BATCHES = 32
 _BUDGETS_IN_FLIGHT = 4
-_STEADY_SECONDS = 8e-4
+_STEADY_SECONDS = 1.2e-3
 _SPIN_SECONDS = 2e-3  # waking from a sleep takes longer than a small kernel does
 _WAIT_SECONDS = 0.05
 COPY_RATE = 1e-9  # seconds a byte, over a slow bus
@@ -44,8 +45,13 @@ class Stream:
     def __init__(self, driver: Driver, limits: Limits, pace: Pace, faults: Faults, counts: Counter[str]) -> None:
         self._driver, self._limits, self.pace, self._faults, self._counts = driver, limits, pace, faults, counts
         reports = _BATCHES * MOST_LAUNCHES * FAULT_BYTES
-        self.staging = Ring(driver.allocate(limits.staging_bytes + reports, "host"), limits.staging_bytes)
-        self.arguments = Ring(driver.allocate(limits.argument_bytes, "window"), limits.argument_bytes)
+        most = 1 << max(20, (driver.headroom(driver.heap("host")) // 16).bit_length() - 1)  # of a small heap
+        staging, arguments = min(limits.staging_bytes, most), min(limits.argument_bytes, most)
+        self.staging = Ring(driver.allocate(staging + reports, "host"), staging)
+        try:
+            self.arguments = Ring(driver.allocate(arguments, "window"), arguments)
+        except DriverMemoryError:  # the window onto the GPU's memory is small, and other programs share it
+            self.arguments = Ring(driver.allocate(arguments, "host"), arguments)
         self.has_clock = "timestamps" in driver.adapter.features
         self.in_flight: deque[Batch] = deque()
         self._idle: list[Batch] = []
