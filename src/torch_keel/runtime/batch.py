@@ -53,6 +53,7 @@ class Ring:
         self.size, self.buffer = size, allocation.buffer
         self.address, self.mapped = allocation.address, allocation.mapped
         self.bytes = memoryview((ctypes.c_char * allocation.size).from_address(allocation.mapped)).cast("B")
+        ctypes.memset(self.mapped, 0, allocation.size)  # resident from the start, so that it never looks like a leak
         self.head = self.tail = 0
 
     def take(self, size: int) -> int | None:
