@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from programs import keel, no_driver
+from programs import environment, keel, no_driver
 from torch_keel.cli import children, demo, doctor, main, self_test
 from torch_keel.cli.workloads import models
 from torch_keel.cli.workloads.catalogue import WORKLOADS, Setup
@@ -32,7 +32,10 @@ def test_demo(monkeypatch, capsys):
     assert torch.keel.get_device_name() in output and "after 3 steps" in output and "agrees" in output
 
 
-def test_bench(capsys):
+def test_bench(capsys, tmp_path, monkeypatch):
+    (tmp_path / "workloads.py").write_text("raise SystemExit('a module of the user')")
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+    monkeypatch.chdir(tmp_path)
     assert main(["bench", "--only", "add_256mb", "--devices", "keel", "--size", "small", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["results"]["add_256mb"]["keel"]["ms"] > 0
 
@@ -62,6 +65,7 @@ def test_a_child_that_crashes_or_hangs_costs_one_job():
 
 
 def test_doctor_reports_nothing_personal(monkeypatch, capsys):
+    monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     monkeypatch.setattr(doctor, "TESTS", {"copies": None, str(Path.home() / "absent"): None})
     assert main(["doctor", "--json"]) == 1
     output = capsys.readouterr().out

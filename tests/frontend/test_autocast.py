@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,12 +10,10 @@ from torch_keel.frontend import autocast, dispatcher
 
 def test_every_op_that_cuda_casts_is_listed():
     listed = autocast.LOWER_PRECISION + autocast.FLOAT32 + autocast.FLOAT32_UNLESS_TOLD + autocast.WIDEST
-    cudas = {
-        name[6:] for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA") if name[:4] == "aten"
-    }
-    assert {
-        name for name in cudas - set(listed) if "cudnn" not in name and "Dimname" not in name and "names" not in name
-    } == set()
+    cudas = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    # Named-tensor overloads call the plain ones.
+    wanted = {name[6:] for name in cudas if name.startswith("aten::") and not re.search("(?i)cudnn|name", name)}
+    assert wanted - set(listed) == set()
     assert all(dispatcher.overload(name) for name in listed + autocast.RECURRENT)
 
 

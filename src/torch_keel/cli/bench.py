@@ -17,8 +17,13 @@ from torch_keel.cli.workloads.linalg import LINALG
 from torch_keel.frontend import NAME, api
 
 # The workloads are loaded as a package of their own, because importing torch_keel would break CUDA's backward pass.
-_CHILD = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); from workloads.timing import main; main()"
-_CHOICES = ", ".join([*WORKLOADS, "linalg"])
+_CHILD = f"""
+import sys, types
+sys.modules["_keel_workloads"] = package = types.ModuleType("_keel_workloads")
+package.__path__ = [{str(Path(__file__).with_name("workloads"))!r}]
+from _keel_workloads.timing import main
+main()
+"""
 
 
 def _workloads(text: str) -> list[str]:

@@ -6,7 +6,6 @@ Gloo serves Keel, by way of host copies (see `collectives`), so a group that has
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from torch_keel.frontend import NAME
@@ -22,9 +21,8 @@ def install() -> None:
     def _(original: Callable[..., None], config: dist.BackendConfig, *args: Any, **kwargs: Any) -> None:
         original(config, *args, **kwargs)
         backends = config.device_backend_map
-        nccl_can_run = dist.is_nccl_available() and torch.cuda.device_count() > 0
-        if backends.get(NAME) == "nccl" or ("nccl" in backends.values() and not nccl_can_run):
-            raise RuntimeError("init_process_group: NCCL needs CUDA. For Keel, use init_process_group('gloo').")
+        if "nccl" in backends.values():
+            raise RuntimeError("init_process_group: NCCL needs CUDA. With Keel, use init_process_group('gloo').")
         if backend := backends.get(NAME) or backends.get("cpu"):
             backends.setdefault("cpu", backend)
             backends.setdefault(NAME, backend)
