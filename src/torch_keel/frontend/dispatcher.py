@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._C._dynamo import eval_frame
 
 # A Library takes its kernels away when it is collected.
 _libraries: list[torch.library.Library] = []
@@ -13,6 +14,14 @@ _libraries: list[torch.library.Library] = []
 def _library(namespace: str) -> torch.library.Library:
     _libraries.append(torch.library.Library(namespace, "IMPL"))
     return _libraries[-1]
+
+
+def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """At a graph break, Dynamo would try to compile a kernel's own Python, and all that it calls."""
+    if hasattr(kernel, "__code__"):
+        skip = eval_frame._FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def implement(
@@ -24,12 +33,12 @@ def implement(
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for key in keys:
             for name, kernel in kernels.items():
-                library.impl(name, kernel, key, with_keyset=with_keyset)
+                library.impl(name, _untraced(kernel), key, with_keyset=with_keyset)
 
 
 def catch_all(kernel: Callable[..., Any], key: str) -> None:
     """Registers what runs, as ``kernel(op, *args, **kwargs)``, for an op with no kernel of its own on the key."""
-    _library("_").fallback(kernel, key)
+    _library("_").fallback(_untraced(kernel), key)
 
 
 def overload(name: str, namespace: str = "aten") -> torch._ops.OpOverload:

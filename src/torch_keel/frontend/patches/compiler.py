@@ -1,5 +1,6 @@
 """Plain ``torch.compile`` hands every graph to Inductor, which has no code generator for Keel. A graph that uses a Keel
-tensor goes to Keel's back end instead, which is also registered as ``backend="keel"``.
+tensor goes to Keel's back end instead, which is also registered as ``backend="keel"``. Dynamo is told to
+leave Keel's own code alone, as it does PyTorch's.
 """
 
 from collections.abc import Callable
@@ -8,9 +9,11 @@ from typing import Any
 
 import torch
 
-from torch_keel.frontend import NAME
+from torch_keel.frontend import NAME, api
 from torch_keel.frontend.import_hook import when_imported
 from torch_keel.frontend.wrapping import around
+
+_NOT_TRACED = ("frontend.api", "frontend.guard", "ops", "kernels", "runtime", "lang", "vulkan")
 
 
 def _backend(module: Any, examples: Any, **options: Any) -> Any:
@@ -34,6 +37,10 @@ def _by_device(original: Callable[..., Any], wrapper: Any, module: Any, examples
 
 def _register(dynamo: ModuleType) -> None:
     dynamo.register_backend(_backend, name=NAME)
+    for name in _NOT_TRACED:
+        dynamo.trace_rules.add(f"torch_keel.{name}")
+    for question in (api.is_available, api.device_count, api.is_bf16_supported):
+        dynamo.assume_constant_result(question)
 
 
 def install() -> None:
