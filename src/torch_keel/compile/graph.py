@@ -81,6 +81,7 @@ class Graph:
         graph = torch.fx.Graph()
         graph.output(graph.graph_copy(module.graph, {}))
         passes.tolerate_layouts(graph)
+        passes.repeat_random_numbers(graph)
         if settings.fusion:
             passes.unroll_lists(graph)
         self._nodes = passes.ordered(graph)

@@ -16,6 +16,7 @@ from torch_keel.compile.jobs import Job
 from torch_keel.runtime.memory import GRAIN
 
 _MOST_JOBS = 256
+_LINGERS = (16, 4)  # jobs
 _BUDGET_SHARE = 8  # a part's memory cannot be spilled while it runs, so it takes at most this share of the GPU's
 
 
@@ -57,7 +58,7 @@ class Lives:
         return max(self.before[at] + sum(self.sizes[slot] for slot in born) for at, born in enumerate(self.born))
 
 
-def _lay_out(lives: Lives, jobs: range, largest: int) -> Layout:
+def _lay_out(lives: Lives, jobs: range, largest: int, linger: int = 0) -> Layout:
     """The largest buffers first, each in the first gap: in a result that is not yet written, or else in an arena."""
     sizes, first, last = lives.sizes, lives.first, lives.last
     born = sorted((slot for position in jobs for slot in lives.born[position]), key=lambda slot: -sizes[slot])
@@ -68,7 +69,7 @@ def _lay_out(lives: Lives, jobs: range, largest: int) -> Layout:
     def gap(number: int, slot: int) -> int:
         offset = 0
         for start, end, since, until in tenants[number]:
-            if since <= last[slot] and first[slot] <= until and start < offset + sizes[slot]:
+            if since <= last[slot] + linger and first[slot] <= until + linger and start < offset + sizes[slot]:
                 offset = max(offset, end)
         return offset
 
@@ -103,6 +104,8 @@ def cut(capture: Capture, lives: Lives, peak: int) -> list[Layout]:
             else:
                 high = end - 1
             end = (low + high) // 2
-        layouts.append(best)
+        # Launches that share no memory can run side by side, so where there is room, memory is not reused at once.
+        looser = (_lay_out(lives, best.jobs, largest, linger) for linger in _LINGERS)
+        layouts.append(next((layout for layout in looser if sum(layout.allocations) <= room), best))
         start = best.jobs.stop
     return layouts

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from torch_keel.ops import registry, tensors
+from torch_keel.ops import generators, registry, tensors
 
 aten = torch.ops.aten
 BY_ADDRESS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
@@ -58,6 +59,30 @@ def tolerate_layouts(graph: Graph) -> None:
                 node.update_arg(0, laid)
 
 
+def _run_and_save_state(index: int, op: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+    return generators.default_generator(index).get_state(), op(*args, **kwargs)
+
+
+def _run_with_state(index: int, state: Tensor, op: Any, *args: Any, **kwargs: Any) -> Any:
+    generator = generators.default_generator(index)
+    current = generator.get_state()
+    generator.set_state(state)
+    try:
+        return op(*args, **kwargs)
+    finally:
+        generator.set_state(current)
+
+
+def repeat_random_numbers(graph: Graph) -> None:
+    """Activation checkpointing draws the same numbers twice, with two ops that know only PyTorch's own devices."""
+    ours = {run_and_save_rng_state: _run_and_save_state, run_with_rng_state: _run_with_state}
+    for node in graph.nodes:
+        if node.target in ours:
+            found = [each for each in devices_of(node, *node.all_input_nodes, *node.users) if each.type == tensors.NAME]
+            if found:
+                node.target, node.args = ours[node.target], (found[0].index, *node.args)
+
+
 def unroll_lists(graph: Graph) -> None:
     """A foreach op becomes an op for each tensor, so that an optimizer's step fuses into one pass over each."""
     for node in list(graph.nodes):
@@ -69,9 +94,11 @@ def unroll_lists(graph: Graph) -> None:
         if not (single and on_keel(node) and all(user.target is operator.getitem for user in node.users)):
             continue
         for user in list(node.users):
-            args = tuple(x[user.args[1]] if isinstance(x, list) else x for x in node.args)
+            mine = [x[user.args[1]] if isinstance(x, list) else x for x in node.args]
+            given = list(zip(single[0]._schema.arguments, mine))
+            named = {parameter.name: x for parameter, x in given if parameter.kwarg_only}
             with graph.inserting_before(node):
-                one = graph.call_function(single[0], args, dict(node.kwargs))
+                one = graph.call_function(single[0], tuple(mine[: len(mine) - len(named)]), named | dict(node.kwargs))
             one.meta["val"] = user.meta["val"]
             user.replace_all_uses_with(one)
             graph.erase_node(user)

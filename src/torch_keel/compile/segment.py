@@ -121,12 +121,20 @@ class Segment:
         def on_view(view: View) -> View:
             return shifted(view, *places[view.slot], view.misalignment)
 
+        origins: dict[int, set[Any]] = {slot: {number} for number, slot in enumerate(operands)}
         for job in jobs:
-            for step in job.steps:
-                plan.add(step.moved(plan, lambda tree: mapped(job.move(tree), on_view)))
-                plan.steps[-1].op = _name(job)
+            mine = set().union(*(origins.get(slot, ()) for slot in job.reads))
+            for original in job.steps:
+                step = original.moved(plan, lambda tree: mapped(job.move(tree), on_view))
+                step.op = _name(job)
+                plan.add(step)
+                if step.program.faults:
+                    mine.add(step)
+            for slot in job.writes:
+                origins[slot] = mine.union(origins.get(slot, ()))
             for output in job.arguments["outputs"] if job.builder else ():
                 plan.overwrote(on_view(output))
+        plan.origins = {places[slot][0]: origins.get(slot, set()) for slot in (*operands, *layout.results)}
         results = [(slot, self._maker(capture, slot)) for slot in layout.results]
         return _Part(plan, operands, results, [slot for slot in operands if lives.last[slot] < layout.jobs.stop])
 

@@ -31,7 +31,7 @@ class Batch:
         self.launches = 0
         self.estimate = 0.0  # seconds
         self.stamps = 0
-        self.log: list[tuple[Any, ...]] = []  # (plan, storages) for a run; with (program, offset, op) for a fault
+        self.log: list[tuple[Any, ...]] = []  # (plan, storages) for a run; with (program, offset, step) for a fault
         self.may_fault = False
         self.timed: list[tuple[Any, ...]] = []
         self.marks: list[tuple[int, Any]] = []

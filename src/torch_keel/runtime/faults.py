@@ -27,17 +27,20 @@ class Faults:
 
     def follow(self, log: list[tuple[Any, ...]], reports: memoryview) -> None:
         for entry in log:
-            plan, storages, cause = entry[0], entry[1], None
+            plan, storages = entry[0], entry[1]
+            causes: dict[Any, Cause] = {}  # by the slot or the step that they come from
             if len(entry) > 2:
-                code, *numbers = _REPORT.unpack_from(reports, entry[3])
+                program, offset, step = entry[2:]
+                code, *numbers = _REPORT.unpack_from(reports, offset)
                 if code:
-                    kind, message = entry[2].faults[code - 1]
-                    cause = kind, f"{entry[4]}: {message.format(*numbers)}"
+                    kind, message = program.faults[code - 1]
+                    causes[step] = kind, f"{step.op}: {message.format(*numbers)}"
             elif self.spoiled:
-                cause = next((storages[slot].spoiled for slot in plan.reads if storages[slot].spoiled), None)
+                causes = {slot: storages[slot].spoiled for slot in plan.reads if storages[slot].spoiled}
                 for slot, nbytes in plan.overwritten.items():
                     if nbytes == storages[slot].nbytes:
                         self.spoil(storages[slot], None)
-            if cause:
-                for slot in plan.writes:
+            for slot in plan.writes if causes else ():
+                origins = causes if plan.origins is None else plan.origins.get(slot, ())
+                if cause := next((causes[origin] for origin in origins if origin in causes), None):
                     self.spoil(storages[slot], storages[slot].spoiled or cause)

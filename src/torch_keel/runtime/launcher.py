@@ -129,7 +129,7 @@ class Launcher:
             for storage in writes:
                 storage.used = storage.written = stream.epoch
             if program.faults:
-                batch.log.append((plan, storages, program, values[-1] - stream.staging.address, step.op))
+                batch.log.append((plan, storages, program, values[-1] - stream.staging.address, step))
                 batch.may_fault = True
             elif not batch.log:
                 batch.log.append((Plan(plan.name, plan.programs, plan.limits), ()))  # names the op, should it be lost

@@ -118,6 +118,7 @@ class Plan:
         self.runs = 0
         self.shortcut: Any = None
         self.era = self.shortcut_era = -1
+        self.origins: dict[int, set[Any]] | None = None  # slot: the slots and steps that it depends on, if not all
         self.tasks: list[Task] = []
         self.indirect = False  # its kernels have the indirect lowering, and it is replayed once it is warm
         self.recording: Any = None

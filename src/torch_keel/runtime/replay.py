@@ -22,7 +22,6 @@ from torch_keel.runtime.pace import WORTH_TIMING
 from torch_keel.runtime.plan import Block, Plan, Step
 from torch_keel.runtime.storage import Storage
 from torch_keel.runtime.stream import Stream
-from torch_keel.runtime.view import View
 from torch_keel.vulkan.commands import MOST_UPDATED, Secondary
 from torch_keel.vulkan.driver import Allocation, Driver
 from torch_keel.vulkan.errors import DriverMemoryError
@@ -35,24 +34,27 @@ def _bytes_of(step: Step) -> int:
     return sum(block.size + 8 for block in (step.block, *(table for _, table in step.block.tables)))
 
 
-class _Hazards:
-    """The byte ranges touched since the last barrier. They are finer than storages, which may hold many buffers."""
+def _waves(steps: list[Step]) -> list[list[Step]]:
+    """Each step goes in the first wave after all those that it depends on, so that barriers are few.
 
-    def __init__(self) -> None:
-        self._touched: dict[int, list[tuple[int, int, bool]]] = defaultdict(list)
-
-    def needs_barrier(self, step: Step) -> bool:
+    It compares byte ranges, since one storage may hold many buffers.
+    """
+    waves: list[list[Step]] = []
+    touched: dict[int, list[tuple[int, int, bool, int]]] = defaultdict(list)
+    for step in steps:
         mine = [(view, False) for view in step.views] + [(view, True) for view in step.written_views]
-        depends = any(self._conflicts(*access) for access in mine)
-        if depends:
-            self._touched.clear()
-        for view, writes in mine:
-            self._touched[view.slot].append((view.offset, view.offset + view.span, writes))
-        return depends
-
-    def _conflicts(self, view: View, writes: bool) -> bool:
-        start, end = view.offset, view.offset + view.span
-        return any((writes or wrote) and start < to and at < end for at, to, wrote in self._touched[view.slot])
+        ranges = [(view.slot, view.offset, view.offset + view.span, writes) for view, writes in mine]
+        wave = 0
+        for slot, start, end, writes in ranges:
+            for at, to, wrote, earlier in touched[slot]:
+                if (writes or wrote) and start < to and at < end:
+                    wave = max(wave, earlier + 1)
+        for slot, start, end, writes in ranges:
+            touched[slot].append((start, end, writes, wave))
+        if wave == len(waves):
+            waves.append([])
+        waves[wave].append(step)
+    return waves
 
 
 class _Chunk:
@@ -63,22 +65,21 @@ class _Chunk:
         self.steps, self.seconds = [step for step, _ in timed], sum(seconds for _, seconds in timed)
         self.reads = list({slot for step in self.steps for slot in step.reads})
         self.writes = list({slot for step in self.steps for slot in step.writes})
-        self.faults: list[tuple[int, int, Step]] = []  # the word for the report's address, and the launch's number
+        self.faults: list[tuple[int, Step]] = []  # each with the word that says where it reports
         self._data = bytearray()
         self._regions: list[tuple[int, int, int]] = []  # word, slot, offset
         self._late: list[tuple[Any, int, int, Any]] = []
 
-        hazards, bound = _Hazards(), None
         commands.begin()
-        for number, step in enumerate(self.steps):
-            if hazards.needs_barrier(step):
+        for wave, steps in enumerate(_waves(self.steps)):
+            if wave:
                 commands.kernel_barrier()
-            if bound is not step.program.pipeline:
-                commands.bind(bound := step.program.pipeline)
-            values, start = self._add(step.block)
-            launcher.dispatch(commands, step.block, values, 0, step.groups, address + start)
-            if step.program.faults:
-                self.faults.append(((start + step.block.size) // 8 - 1, number, step))
+            for step in steps:
+                values, start = self._add(step.block)
+                commands.bind(step.program.pipeline)
+                launcher.dispatch(commands, step.block, values, 0, step.groups, address + start)
+                if step.program.faults:
+                    self.faults.append(((start + step.block.size) // 8 - 1, step))
         commands.end()
         self.words = np.frombuffer(self._data, np.int64)
         self._words, self._slots, self._offsets = np.array(self._regions, np.int64).reshape(-1, 3).T.copy()
@@ -153,11 +154,11 @@ class Replayer:
             stream.submit()
         batch = stream.batch
         batch.log.append((plan.recording, ()))
-        for word, number, step in chunk.faults:
+        for number, (word, step) in enumerate(chunk.faults):
             report = batch.faults_at + (batch.launches + number) * FAULT_BYTES
             stream.staging.bytes[report : report + len(faults.CLEAR)] = faults.CLEAR
             chunk.words.view(np.uint64)[word] = stream.staging.address + report
-            batch.log.append((plan, storages, step.program, report, step.op))
+            batch.log.append((plan, storages, step.program, report, step))
             batch.may_fault = True
         if batch.launches:
             stream.barrier()  # an earlier chunk may still be reading the block

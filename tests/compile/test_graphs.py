@@ -1,0 +1,187 @@
+import copy
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import programs
+from compiled import launches, peak_memory, same_as_eager
+from harness import to_keel
+from torch_keel.compile import graph
+
+
+@pytest.fixture
+def notes(caplog):
+    caplog.set_level(logging.INFO, "torch_keel.compile")
+    return lambda word: sum(word in message for message in caplog.messages)
+
+
+def test_other_devices_keep_their_back_end_and_importing_keel_leaves_dynamo_alone():
+    code = """
+import sys, torch, torch_keel
+assert "torch._dynamo" not in sys.modules
+import torch._inductor.compile_fx as inductor
+seen = []
+inductor.compile_fx = lambda module, *args, **kwargs: seen.append(module) or module
+assert torch.compile(lambda x: x + 1)(torch.ones(2)).sum() == 4 and len(seen) == 1
+assert torch.compile(lambda: torch.ones(2, device="keel") + 1, mode="reduce-overhead")().sum() == 4 and len(seen) == 1
+"""
+    programs.python("-c", code)
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_training_with_batch_norm_and_autocast(half):
+    eager = nn.Sequential(nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(72, 3)).to("keel")
+    twin = copy.deepcopy(eager)
+    compiled = torch.compile(twin, fullgraph=True)
+    for _ in range(3):
+        x = torch.randn(4, 2, 5, 5).to("keel", memory_format=torch.channels_last)
+        for model in (eager, compiled):
+            with torch.autocast("keel", enabled=half):
+                model(x).float().square().mean().backward()
+    got, want = ([x.cpu() for x in (*(p.grad for p in net.parameters()), *net.buffers())] for net in (twin, eager))
+    torch.testing.assert_close(got, want, rtol=1e-2 if half else 1e-5, atol=1e-2 if half else 1e-5)
+
+
+def test_attention_with_dropout():
+    def function(x):
+        heads = x.view(2, 5, 2, 4).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.3).transpose(1, 2).reshape(2, 5, 8)
+
+    same_as_eager(function, torch.randn(2, 5, 8, requires_grad=True))
+
+
+def test_dynamic_shapes_are_planned_once_they_repeat_and_few_are_kept(notes, monkeypatch):
+    monkeypatch.setattr(graph, "_PLANNED_AT_ONCE", 2)
+    monkeypatch.setattr(graph, "_MOST_SEGMENTS", 3)
+
+    def function(x):
+        return (x * x.shape[0]).view(-1)[: x.shape[0] + 1].sum()
+
+    compiled = torch.compile(function, dynamic=True, fullgraph=True)
+    for sizes, planned in [(range(4, 10), 2), ([4, 5], 2), ([8, 9], 4), ([8, 9, 5, 4], 4)]:
+        for size in sizes:
+            same_as_eager(function, torch.randn(size, 3), compiled=compiled, calls=1)
+        assert notes("launches") == planned
+
+
+def test_graph_breaks_and_data_dependent_shapes():
+    def function(x):
+        y = x * 2
+        if y.sum() > -1000:
+            y = y + 1
+        torch.keel.synchronize()
+        return y[y > 0] * torch.keel.device_count()
+
+    traced = []
+
+    def watch(module, examples):
+        traced.extend(node.meta.get("stack_trace") or "" for node in module.graph.nodes)
+        return torch._dynamo.lookup_backend("keel")(module, examples)
+
+    torch._dynamo.utils.counters.clear()
+    same_as_eager(function, torch.randn(11, requires_grad=True), compiled=torch.compile(function, backend=watch))
+    assert traced and not any("torch_keel" in trace for trace in traced)
+    assert torch._dynamo.utils.counters["frames"]["total"] < 8  # none of Keel's own
+
+
+@torch.library.custom_op("keel_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return (x.cpu() * 2).to(x.device)
+
+
+twice.register_fake(torch.empty_like)
+
+
+def test_unknown_ops_and_those_that_need_the_host_run_eagerly_inside_the_graph(notes):
+    def function(x):
+        y = twice(x.abs() + 1) * torch.tensor([1.0, 2.0, 3.0], device=x.device)
+        return (y[y > 5] + 1).relu(), x.cpu() + 1
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = same_as_eager(function, torch.randn(4, 3))
+        assert {"abs+add", "add+relu"} <= set(launches(compiled, torch.randn(4, 3) * 9))
+    assert notes("eagerly") == 1
+
+
+def test_results_that_are_views_of_inputs_or_of_each_other():
+    def function(x):
+        y = x + 1
+        return x[1:], y, y.t(), y.view(torch.int32), x[:0] * 2, torch.empty_like(x)[:0]
+
+    x = torch.randn(5, 4)
+    rest, y, turned, *_ = same_as_eager(function, x[1:])(given := to_keel(x[1:]))
+    rest.zero_()
+    y.fill_(7)
+    assert not given[1:].any() and (turned == 7).all()
+
+
+def test_aliased_inputs():
+    def function(a, b):
+        return a.add_(1) * b
+
+    compiled = torch.compile(function)
+    for parts in [lambda x: (x[:4], x[4:]), lambda x: (x[:4], x[2:6]), lambda x: (x[:4], x[:4])]:
+        got, want = torch.arange(8.0).to("keel"), torch.arange(8.0)
+        torch.compiler.reset()
+        assert compiled(*parts(got)).cpu().equal(function(*parts(want))) and got.cpu().equal(want)
+
+
+def test_as_strided_counts_from_the_storage():
+    def function(x):
+        return x.as_strided((2, 2), (1, 3), 1) * 2
+
+    compiled, x = torch.compile(function), torch.arange(16.0)
+    for start in (0, 4):
+        same_as_eager(function, x[start : start + 8], compiled=compiled)
+
+
+def test_conjugates():
+    same_as_eager(lambda z: (z.conj() * z + 1).conj(), torch.randn(5, dtype=torch.complex64, requires_grad=True))
+
+
+def test_activation_checkpointing_with_dropout():
+    def function(x):
+        return checkpoint(lambda x: F.dropout(x * x, 0.5) * x, x, use_reentrant=False)
+
+    same_as_eager(function, torch.randn(50, requires_grad=True))
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, lambda given: torch.optim.SGD(given, 0.1, momentum=0.9)])
+def test_an_optimizer_step_is_one_launch_for_each_parameter(make):
+    want = [nn.Parameter(torch.randn(size)) for size in (5, 7)]
+    got = [nn.Parameter(p.detach().to("keel")) for p in want]
+    theirs, step = make(want), torch.compile(make(got).step)
+    for _ in range(4):
+        for p, q in zip(want, got):
+            p.grad = torch.randn_like(p)
+            q.grad = p.grad.to("keel")
+        theirs.step()
+        step()
+    torch.testing.assert_close([q.cpu() for q in got], want)
+    assert len(launches(step)) == 2
+
+
+def test_peak_memory_is_no_higher_than_in_eager_mode():
+    sizes = [16, 64, 32, 128, 16, 64, 16]
+    layers = [layer for pair in zip(sizes, sizes[1:]) for layer in (nn.Linear(*pair), nn.Softmax(1))]
+    eager, x = nn.Sequential(*layers).to("keel"), torch.randn(256, 16).to("keel")
+
+    def train(model):
+        model(x).sum().backward()
+        model.zero_grad()
+
+    compiled = torch.compile(eager)
+    for work in (train, torch.no_grad()(lambda model: model(x))):
+        assert peak_memory(lambda: work(compiled)) <= peak_memory(lambda: work(eager))
+
+
+def test_a_second_backward_pass_still_has_its_saved_tensors():
+    x = torch.randn(6).to("keel").requires_grad_()
+    y = torch.compile(lambda x: (x + 1) * (x - 1))(x).sum()
+    y.backward(retain_graph=True)
+    y.backward()
+    torch.testing.assert_close(x.grad.cpu(), 4 * x.detach().cpu())
