@@ -46,6 +46,7 @@ def test_in_registers(as_on_a_gpu):
     a = hard_matrices(3, 3).repeat(51, 1, 1)
     check_solve(a)
     check_solve(a.mT, columns=2)
+    check_solve(hard_matrices(4, 4).repeat(51, 1, 1))
     same_as_cpu(linalg.lu_factor_ex, well_conditioned(301, 3, 3).mT, **CLOSE)
 
 

@@ -42,22 +42,29 @@ def _divided(x: Any, scale: Any, divisor: Any) -> Any:
     return quotient(x, scale) / divisor
 
 
-def _reflect(team: Team, vectors: Any, j: Any, tau: Any, rows: Any, start: Any, stop: Any) -> None:
-    """Multiplies some columns by I - tau v v^H, where v is 1 at row j and column j of `vectors` below it."""
+def _by_columns(m: int, n: int) -> bool:
+    """Lanes take whole columns if there are enough. Otherwise they share each one, and must add up their parts."""
+    return 2 * n >= m
+
+
+def _reflect(team: Team, vectors: Any, j: Any, tau: Any, rows: Any, columns: tuple[Any, Any], by_columns: bool) -> None:
+    """Multiplies a range of columns by I - tau v v^H, where v is 1 at row j and column j of `vectors` below it."""
     a = team.held
-    for c in steps(start, stop):
-        partial = k.var(k.where(team.lane == 0, a[j, c], k.const(0, team.type)))
-        for i in team.share(j + 1, rows):
+    across, down = (team.share, steps) if by_columns else (steps, team.share)
+    has_head = by_columns or team.lane == 0
+    for c in across(*columns):
+        partial = k.var(k.where(has_head, a[j, c], k.const(0, team.type)))
+        for i in down(j + 1, rows):
             partial.value = k.fma(k.conj(vectors[i, j]), a[i, c], partial.value)
-        weight = -tau * k.group_sum(partial.value, team.lanes)
-        for i in team.share(j + 1, rows):
+        weight = -tau * k.group_sum(partial.value, 1 if by_columns else team.lanes)
+        for i in down(j + 1, rows):
             a[i, c] = k.fma(vectors[i, j], weight, a[i, c])
-        with k.when(team.lane == 0):
+        with k.when(has_head):
             a[j, c] += weight
     team.sync()
 
 
-def qr(count: Any, matrices: Any, taus: Any, m: Any, n: Any, *, seating: Seating) -> None:
+def qr(count: Any, matrices: Any, taus: Any, m: Any, n: Any, *, seating: Seating, by_columns: bool) -> None:
     team = Team(seating, count, matrices)
     a = team.held
     team.load(matrices, m, n)
@@ -75,12 +82,23 @@ def qr(count: Any, matrices: Any, taus: Any, m: Any, n: Any, *, seating: Seating
             a[i, j] = _divided(a[i, j], *divisors)
         with k.when(team.leader):
             a[j, j], taus.at(team.index)[j, 0] = head, tau
-        _reflect(team, a, j, k.conj(tau), m, j + 1, n)
+        team.sync()
+        _reflect(team, a, j, k.conj(tau), m, (j + 1, n), by_columns)
     team.store(matrices, m, n)
 
 
 def reflections(
-    count: Any, matrices: Any, vectors: Any, taus: Any, m: Any, n: Any, depth: Any, *, seating: Seating, adjoint: bool
+    count: Any,
+    matrices: Any,
+    vectors: Any,
+    taus: Any,
+    m: Any,
+    n: Any,
+    depth: Any,
+    *,
+    seating: Seating,
+    adjoint: bool,
+    by_columns: bool,
 ) -> None:
     team = Team(seating, count, matrices)
     team.load(matrices, m, n)
@@ -88,11 +106,13 @@ def reflections(
     for step in steps(0, depth):
         j = step if adjoint else depth - 1 - step
         tau = taus.at(team.index)[j, 0]
-        _reflect(team, vectors.at(team.index), j, k.conj(tau) if adjoint else tau, m, 0, n)
+        _reflect(team, vectors.at(team.index), j, k.conj(tau) if adjoint else tau, m, (0, n), by_columns)
     team.store(matrices, m, n)
 
 
 def _trips(m: int, n: int, depth: int, lanes: int) -> int:
+    if _by_columns(m, n):
+        return depth * (ceil_div(n, lanes) * (2 * m - depth + 3) + 3 * ceil_div(m, lanes) + 4)
     return depth * (n + 2) * (2 * ceil_div(m, lanes) + 3)
 
 
@@ -120,7 +140,16 @@ def multiply(
     trips = functools.partial(_trips, m, n, depth)
     if seating := seat(plan, c, trips):
         views: list[View | None] = [c, vectors, taus.unsqueeze(-1)]
-        launch(plan, reflections, seating, trips(seating.lanes), views, [m, n, depth], adjoint=adjoint)
+        launch(
+            plan,
+            reflections,
+            seating,
+            trips(seating.lanes),
+            views,
+            [m, n, depth],
+            adjoint=adjoint,
+            by_columns=_by_columns(m, n),
+        )
         return c
     width, scratch = min(depth, PANEL), scratch or _new_scratch(plan, c, depth)
     starts = range(0, depth, width)
@@ -159,7 +188,7 @@ def factor(plan: Plan, a: View, taus: View, scratch: list[View] | None = None) -
         return
     trips = functools.partial(_trips, m, n, min(m, n))
     if seating := seat(plan, a, trips, in_place=True):
-        launch(plan, qr, seating, trips(seating.lanes), [a, taus.unsqueeze(-1)], [m, n])
+        launch(plan, qr, seating, trips(seating.lanes), [a, taus.unsqueeze(-1)], [m, n], by_columns=_by_columns(m, n))
     elif n == 1:
         _factor_column(plan, a, taus)
     else:

@@ -43,7 +43,7 @@ class Matrices(NamedTuple):
     column: Any
     by_column: bool = True  # the order in which to walk it
     packed: bool = False  # that walk, over the whole batch, has no gaps
-    width: int = k.Const(1)  # neighbours in a row that one access may take
+    width: int = k.Const(1)  # elements that one access may take: of that walk if it is packed, else of a row
 
     @classmethod
     def of(cls, view: View) -> Matrices:

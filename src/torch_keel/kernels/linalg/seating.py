@@ -119,8 +119,11 @@ def launch(
         if seating.home == "subgroup":
             return Matrices.of(view)._replace(width=k.Const(view.width()))
         by_column = view.shape[-1] == 1 or view.strides[-2] < view.strides[-1]
-        packed = unrolled and (view.transpose() if by_column else view).is_contiguous
-        return Matrices.of(view)._replace(by_column=by_column, packed=packed)
+        walk = view.transpose() if by_column else view
+        if not (unrolled and walk.is_contiguous):
+            return Matrices.of(view)._replace(by_column=by_column)
+        width = k.Const(walk.view(count_of(view), view.shape[-2] * view.shape[-1]).width())
+        return Matrices.of(view)._replace(by_column=by_column, packed=True, width=width)
 
     count = count_of(next(view for view in views if view))
     matrices = [view and described(view) for view in views]

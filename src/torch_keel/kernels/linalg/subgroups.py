@@ -1,4 +1,4 @@
-"""LU and Cholesky with a row in each lane's registers. Rows meet by shuffles, and every loop is unrolled.
+"""LU and Cholesky with a row in each lane's registers. Rows meet by shuffles.
 
 This serves matrices that are too large for one invocation, and no taller than a subgroup.
 """
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.linalg.matrices import Matrices
+from torch_keel.kernels.linalg.matrices import Matrices, Matrix
 from torch_keel.kernels.linalg.numbers import first_largest, multiplier, pivot_key, quotient, root_and_inverse
 from torch_keel.kernels.linalg.seating import Seating
 
@@ -19,6 +19,7 @@ class _Lanes:
     """Spare lanes, and spare teams, repeat the last one's work and store nothing."""
 
     def __init__(self, seating: Seating, count: Any) -> None:
+        self.lanes = seating.lanes
         number, self.lane = divmod(k.local_id(), seating.lanes)
         self._first = number * seating.lanes % k.subgroup_size()
         index = k.group_id() * seating.teams + number
@@ -89,28 +90,30 @@ def lu_by_rows(
         team.write(solution, index, number, n, row[n:])
 
 
-def _cholesky(team: _Lanes, rows: list[list[Any]]) -> Any:
-    """The first row is the square block's, and any other lies below it. Gives `info`."""
-    failed = k.const(0, k.i32)
-    for j in range(len(rows[0])):
-        root, inverse, positive = root_and_inverse(team.of(j, rows[0][j]))
-        failed = k.where((failed == 0) & ~positive, j + 1, failed)
-        for row in rows:
-            row[j] *= inverse
-        for c in range(j + 1, len(rows[0])):
-            other = -k.conj(team.of(c, rows[0][j]))
-            for row in rows:
-                row[c] = k.fma(row[j], other, row[c])
-        rows[0][j] = k.where(team.lane > j, rows[0][j], k.where(team.lane == j, root, 0.0))
-    return failed
+def _cholesky(team: _Lanes, rows: list[list[Any]], n: Any, target: Matrix, row: Any, stores: Any) -> Any:
+    """The first of `rows` is the square block's, and a second lies below it. Stores the last one, and gives `info`.
+
+    What is left of a row moves up a register at each step. Unrolled, this would wait mostly for its own instructions.
+    """
+    failed, rest = k.var(k.const(0, k.i32)), k.var(rows)
+    with k.loop(k.cast(n, k.i32)) as j:
+        left = rest.value
+        root, inverse, positive = root_and_inverse(team.of(j, left[0][0]))
+        failed.value = k.where((failed.value == 0) & ~positive, j + 1, failed.value)
+        heads = [each[0] * inverse for each in left]
+        others = [-k.conj(team.of((j + i) % team.lanes, heads[0])) for i in range(1, len(rows[0]))]
+        rest.value = [[*(k.fma(h, x, y) for x, y in zip(others, each[1:])), h] for h, each in zip(heads, left)]
+        heads[0] = k.where(team.lane > j, heads[0], k.where(team.lane == j, root, 0.0))
+        with k.when(team.present & stores):
+            target[row, j] = heads[-1]
+    return failed.value
 
 
 def cholesky_by_rows(count: Any, source: Any, factor: Any, info: Any, n: int, *, seating: Seating) -> None:
     """As `cholesky`."""
     team = _Lanes(seating, count)
     row = _read(source, team.index, team.lane, n, n)
-    failed = _cholesky(team, [row])
-    team.write(factor, team.index, team.lane, n, row)
+    failed = _cholesky(team, [row], n, factor.at(team.index), team.lane, team.lane < n)
     if info:
         team.write(info, team.index, team.lane, 1, [failed])
 
@@ -120,6 +123,5 @@ def cholesky_panel(count: Any, corners: Any, below: Any, rows: Any, parts: Any, 
     team, n = _Lanes(seating, count), seating.lanes
     index, part = divmod(team.index, parts)
     mine = part * n + team.lane
-    row = _read(below, index, mine, rows, n)
-    _cholesky(team, [_read(corners, index, team.lane, n, n), row])
-    team.write(below, index, mine, rows, row)
+    both = [_read(corners, index, team.lane, n, n), _read(below, index, mine, rows, n)]
+    _cholesky(team, both, n, below.at(index), mine, mine < rows)

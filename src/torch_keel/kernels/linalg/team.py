@@ -157,35 +157,44 @@ class Team:
     def _stages(self, matrices: Matrices, cells: int) -> bool:
         if not matrices.packed or cells == 1:
             return False
-        length = k.group_size() * (cells | 1)
+        length = k.group_size() * _pitch(cells, matrices.width)
         if self._stage is None and length * matrices.buffer.element.size <= k.current_target().shared_memory:
-            self._stage = k.shared(self.type, length)
+            self._stage = k.shared(self.type, length, int(matrices.width))
         return self._stage is not None and self._stage.length >= length
 
-    def _run(self, cells: int) -> tuple[Any, Any, Callable[[Any], Any]]:
-        """The run's start and length, and where each of its elements waits: matrices are an odd distance apart."""
+    def _run(self, cells: int, width: int) -> tuple[Any, Any, Callable[[Any], Any]]:
+        """The run's start and length, and where each of its elements waits."""
         length = k.cast(k.least(self._count - self._first, k.group_size()), k.i32) * cells
-        return self._first * cells, length, lambda i: i if cells % 2 else i + i // cells
+        return self._first * cells, length, lambda i: i + i // cells * (_pitch(cells, width) - cells)
 
     def _fetch(self, source: Matrices, cells: int) -> list[Any]:
         assert self._stage
-        start, length, place = self._run(cells)
-        mine = [k.local_id() + i * k.group_size() for i in range(cells)]
-        values = [source.buffer[start + k.least(i, length - 1)] for i in mine]
+        width = int(source.width)
+        start, length, place = self._run(cells, width)
+        mine = [k.local_id() * width + i * k.group_size() for i in range(0, cells, width)]
+        values = [source.buffer.load(start + k.least(i, length - width), width) for i in mine]
         k.barrier()
-        for i, x in zip(mine, values):
-            self._stage[place(i)] = x
+        for i, some in zip(mine, values):
+            self._stage.store(place(i), some)
         k.barrier()
-        return self._stage.load(k.local_id() * (cells | 1), cells)
+        own = k.local_id() * _pitch(cells, width)
+        return [x for i in range(0, cells, width) for x in self._stage.load(own + i, width)]
 
     def _deliver(self, target: Matrices, values: list[Any]) -> None:
         assert self._stage
-        start, length, place = self._run(len(values))
+        cells, width = len(values), int(target.width)
+        start, length, place = self._run(cells, width)
         k.barrier()
-        self._stage.store(k.local_id() * (len(values) | 1), values)
+        for i in range(0, cells, width):
+            self._stage.store(k.local_id() * _pitch(cells, width) + i, values[i : i + width])
         k.barrier()
-        for i in steps(k.local_id(), length, k.group_size()):
-            target.buffer[start + i] = self._stage[place(i)]
+        for i in steps(k.local_id() * width, length, k.group_size() * width):
+            target.buffer.store(start + i, self._stage.load(place(i), width))
+
+
+def _pitch(cells: int, width: int) -> int:
+    """Matrices wait an odd number of accesses apart, so that neighbours use different banks."""
+    return (cells // width | 1) * width
 
 
 def _split(cell: Any, size: Any) -> tuple[Any, Any]:
