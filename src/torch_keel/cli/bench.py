@@ -24,6 +24,7 @@ package.__path__ = [{str(Path(__file__).with_name("workloads"))!r}]
 from _keel_workloads.timing import main
 main()
 """
+_CHOICES = ", ".join([*WORKLOADS, "linalg"])
 
 
 def _workloads(text: str) -> list[str]:
