@@ -91,7 +91,7 @@ def build_for(chip: str, sources: list[tuple]) -> bool:
         except (DriverError, k.KernelError) as error:
             failures.append(f"{source[0].__name__}: {error}")
     print(
-        f"{chip}: {len(picked)} kernels of large models, at most {max(count['VGPRs'] for count in counts)} vector registers,",
+        f"{chip}: {len(picked)} kernels of large models, at most {max(c['VGPRs'] for c in counts)} registers,",
         end=" ",
     )
     print(

@@ -88,7 +88,8 @@ def batches() -> None:
         later = [step() for _ in range(3)][-1]
         peak = torch.keel.max_memory_allocated() / 2**30
         print(
-            f"batch {batch}: loss {first:.6f} (CUDA {loss:.6f}), then {later:.4f}; gradient norm {ours:.4f} ({norm:.4f}); {peak:.1f} GiB"
+            f"batch {batch}: loss {first:.6f} (CUDA {loss:.6f}), then {later:.4f}; "
+            f"gradient norm {ours:.4f} ({norm:.4f}); {peak:.1f} GiB"
         )
         assert abs(first - loss) < 1e-4 * loss and abs(ours - norm) < 1e-2 * norm and later < first
 
@@ -108,7 +109,8 @@ def spilling() -> None:
         tight, got = run()
     assert got == want and torch.keel.max_memory_reserved() <= settings.memory_limit, (got, want)
     print(
-        f"under {settings.memory_limit / 2**30:.2f} GiB, half its peak: the same losses, {tight * 1e3:.0f} ms a step against {free * 1e3:.0f}"
+        f"under {settings.memory_limit / 2**30:.2f} GiB, half its peak: the same losses, "
+        f"{tight * 1e3:.0f} ms a step against {free * 1e3:.0f}"
     )
     settings.set("memory_limit", None)
 
@@ -125,7 +127,8 @@ def recovery() -> None:
         times.append(timed(step)[0])
     settings.set("recover", False)
     print(
-        f"recovery: {statistics.mean(times) * 1e3:.1f} ms a step over three snapshots ({sum(times):.0f} s), against {plain * 1e3:.1f}"
+        f"recovery: {statistics.mean(times) * 1e3:.1f} ms a step over three snapshots ({sum(times):.0f} s), "
+        f"against {plain * 1e3:.1f}"
     )
 
 

@@ -52,9 +52,7 @@ def main() -> None:
     print(
         f"{device.adapter.name}: {device.memory_stats()['launches']:,} launches in {time.perf_counter() - start:.0f} s"
     )
-    print(
-        f"driver objects made: {objects} in warm-up, {made[0] - objects} after; resident growth {growth / 2**20:.1f} MiB"
-    )
+    print(f"driver objects: {objects} in warm-up, {made[0] - objects} after; resident growth {growth / 2**20:.1f} MiB")
     sys.exit(made[0] > objects or growth > MOST_GROWTH)
 
 

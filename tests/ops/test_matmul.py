@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from harness import same_as_cpu
+from torch_keel.ops import matmul
 
 LOOSE = {"rtol": 1e-4, "atol": 1e-3}
 
@@ -34,6 +35,16 @@ def test_dtypes(dtype, m, n, depth):
     if dtype.is_complex:
         a = a + 1j * a.roll(1)
     same_as_cpu(lambda a, b: (a @ b, a.mH @ a, torch.vdot(a[0], a[1])), a, b, rtol=0, atol=0)
+
+
+def test_high_precision_keeps_sixteen_bits_and_highest_keeps_all(monkeypatch):
+    monkeypatch.setattr(matmul, "may_split", lambda *_: True)
+    a, b = torch.randn(40, 72), torch.randn(72, 24)
+    want, errors = a.double() @ b.double(), {}
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        errors[precision] = ((a.to("keel") @ b.to("keel")).cpu() - want).norm() / want.norm()
+    assert errors["highest"] < 5e-7 < errors["high"] < 2e-5
 
 
 def test_beta_zero_ignores_nan():

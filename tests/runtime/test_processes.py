@@ -79,7 +79,7 @@ def test_a_training_step_is_silent_under_the_validation_layer():
         pytest.skip("the Khronos validation layer is not installed")
     source = """
         from torch import nn
-        model = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten())
+        model = nn.Sequential(nn.Conv2d(1, 8, 3, 1, 1), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten())
         optimizer = torch.optim.Adam(model.to("keel").parameters())
         nn.functional.cross_entropy(model(torch.rand(4, 1, 8, 8).to("keel")), torch.arange(4).to("keel")).backward()
         optimizer.step()

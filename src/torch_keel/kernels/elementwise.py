@@ -95,7 +95,7 @@ def _transposed_block(at: Any, target: Strided, source: Strided, width: int) -> 
 
 
 def _transpose(plan: Plan, target: View, source: View) -> bool:
-    """Where the two run along different axes, an invocation turns a square block over, so that both sides use vectors."""
+    """Where the two run along different axes, an invocation turns a square block over: both sides use vectors."""
     if target.numel < 8 * VECTOR_FROM:
         return False
     to, of = target.permute(target.order), source.permute(target.order)

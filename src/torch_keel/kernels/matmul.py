@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.kernels.elementwise import elementwise
 from torch_keel.kernels.gemm import Matrix, product
+from torch_keel.kernels.gemm.tiles import uses_tensor_cores
 from torch_keel.kernels.reduce import reduce
 from torch_keel.kernels.reducers import Sum
 from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.runtime.view import View, dense_strides
 
 _THIN = 2  # rows or columns; so few are bound by memory, and a tile would be nearly empty
 _TINY = 64  # results in one matrix
+_WORTH_SPLITTING = 512  # rows, columns and depth
 
 
 def _times(a: Any, b: Any) -> Any:
@@ -59,11 +62,43 @@ def scaled_sum(total: Any, alpha: Any, addend: Any, beta: Any) -> Any:
     return total + (addend if beta is None else addend * beta)
 
 
-def matmul(plan: Plan, out: View, a: View, b: View, alpha: Any = 1, addend: View | None = None, beta: Any = 1) -> View:
-    """out = alpha * a @ b + beta * addend, with batch axes broadcast. The addend may be `out` itself."""
+def _parts(x: Any) -> tuple[Any, Any, Any]:
+    high = k.rounded(x, k.bfloat16)
+    return high, high, k.where(k.isinf(high), 0.0, x - high)
+
+
+def _in_three_parts(plan: Plan, x: View, low_at: int) -> View:
+    """[..., row, 3, depth] in bfloat16: the leading bits twice, and the next ones once."""
+    shape, n = (*x.shape[:-1], 3, x.shape[-1]), x.ndim
+    order = None if x.strides[-1] <= x.strides[-2] else [*range(n - 2), n - 1, n, n - 2]
+    parts = plan.empty(shape, k.bfloat16, dense_strides(shape, order))
+    elementwise(plan, _parts, [parts.select(-2, i) for i in (0, 3 - low_at, low_at)], [x])
+    return parts
+
+
+def may_split(plan: Plan, out: View, a: View) -> bool:
+    large = min(*out.shape[-2:], a.shape[-1]) >= _WORTH_SPLITTING
+    return large and a.element is k.float32 and uses_tensor_cores(plan.target, k.bfloat16)
+
+
+def matmul(
+    plan: Plan,
+    out: View,
+    a: View,
+    b: View,
+    alpha: Any = 1,
+    addend: View | None = None,
+    beta: Any = 1,
+    split: bool = False,
+) -> View:
+    """out = alpha * a @ b + beta * addend, with batch axes broadcast. The addend may be `out` itself.
+
+    With `split`, float32 becomes three bfloat16 products, which keep about 16 bits and run on tensor cores.
+    """
 
     def factor(number: Any) -> k.Scalar | None:
         return None if not isinstance(number, k.Late) and number == 1 else k.Scalar(number, a.element.type)
 
-    multiply(plan, [out], a, b.transpose(), scaled_sum, (factor(alpha), addend, factor(beta)))
+    operands = (_in_three_parts(plan, a, 1), _in_three_parts(plan, b.transpose(), 2)) if split else (a, b.transpose())
+    multiply(plan, [out], *operands, scaled_sum, (factor(alpha), addend, factor(beta)), depth_axes=1 + split)
     return out

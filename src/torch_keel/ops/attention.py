@@ -80,8 +80,9 @@ def _problem(
     if mask and broadcast(mask.shape, scores) != scores:
         raise RuntimeError(f"scaled_dot_product_attention: a mask of {list(mask.shape)} does not fit {list(scores)}")
     scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
-    views = [view and _grouped(view, key) for view in (query, key, value, mask and mask.expand(scores))]
-    return kernels.Attention(*views, causal, scale, float(dropout), seed)
+    mask = mask and _grouped(mask.expand(scores), key)
+    query, key, value = (_grouped(view, key) for view in (query, key, value))
+    return kernels.Attention(query, key, value, mask, causal, scale, float(dropout), seed)
 
 
 def _like(plan: Plan, view: View, features: int) -> View:
@@ -100,7 +101,7 @@ def _plan_forward(
     )
     if dropout:
         fill(plan, seed, number)
-    problem = _problem(query, key, value, mask, dropout, *rest, seed)
+    problem = _problem(query, key, value, mask, dropout, rest[0], rest[1], seed)
     kernels.forward(plan, _grouped(out, key), _grouped(log_sums, key).unsqueeze(-1), problem)
     return out, log_sums, seed
 

@@ -32,7 +32,7 @@ def _new_header() -> Any:
 
 
 class Maker:
-    """Makes the first tensors over storages, for one layout. DLPack does it in a third of the time that `wrap` takes."""
+    """Makes the first tensors over storages, for one layout, in under half the time that `tensors.wrap` takes."""
 
     def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> None:
         self._numbers = (ctypes.c_int64 * (2 * len(shape) + 1))(*shape, *strides)

@@ -70,9 +70,8 @@ def _batch_norm(
         raise RuntimeError(f"batch_norm: input tensor must have at least one element, but got {list(x.shape)}")
     else:
         running = kernels.Running(old, new, momentum) if old[0] else None
-        kernels.standardize(
-            plan, out, saved, x, *_by_channel(x, weight, bias), [0, *range(2, x.ndim)], epsilon, running
-        )
+        weight, bias = _by_channel(x, weight, bias)
+        kernels.standardize(plan, out, saved, x, weight, bias, [0, *range(2, x.ndim)], epsilon, running)
     return out, *saved
 
 

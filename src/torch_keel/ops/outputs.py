@@ -12,9 +12,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_keel import lang as k
-from torch_keel import lang as k
 from torch_keel.ops import overlap
-from torch_keel.runtime.view import View
 from torch_keel.runtime.view import View
 
 # These refuse to write over any input. Elementwise ops refuse only a partial overlap, and the rest do not look.

@@ -51,5 +51,5 @@ def softmax_backward(plan: Plan, grad: View, y: View, dim: int, input_dtype: Any
     if grad.shape != y.shape or grad.element is not y.element:
         raise RuntimeError(f"{plan.name}: the gradient, {grad}, does not match the output, {y}")
     axis, out = wrap_axis(dim, y.ndim), plan.empty(y.shape, element_of(input_dtype))
-    kernels.softmax_gradient(plan, *map(_with_an_axis, (out, grad, y)), axis, log="log" in plan.name)
+    kernels.softmax_gradient(plan, _with_an_axis(out), _with_an_axis(grad), _with_an_axis(y), axis, "log" in plan.name)
     return out

@@ -61,7 +61,7 @@ def _grown(handle: torch.UntypedStorage, nbytes: int, index: int) -> torch.Untyp
     storage = by_number.get(handle.data_ptr() >> tensors.OFFSET_BITS)
     if storage is None or storage.lease is None:
         return tensors.new_storage(nbytes, index)
-    larger = torch._C._construct_storage_from_data_pointer(handle.data_ptr(), handle.device, nbytes)
+    larger: Any = torch._C._construct_storage_from_data_pointer(handle.data_ptr(), handle.device, nbytes)
     larger._first_handle = storage.lease()  # the lease ends with that one
     resize_storage(handle, nbytes)
     return larger  # type: ignore[no-any-return]
@@ -77,7 +77,7 @@ def set_(tensor: Tensor, source: Any, offset: int, shape: Sequence[int], strides
         )
     strides = strides or dense_strides(shape)
     needed = tensors.span(shape, strides, offset) * tensor.element_size()
-    if needed > torch._C.StorageBase.nbytes(handle):
+    if needed > torch._C.StorageBase.nbytes(handle):  # type: ignore[attr-defined]
         handle = _grown(handle, needed, tensor.device.index)
     return tensors.set_metadata(tensor, handle, offset, shape, strides)  # type: ignore[no-any-return]
 

@@ -20,7 +20,7 @@ OFFSET_BITS = 38
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
 
 errors.out_of_memory = torch.OutOfMemoryError
-_construct = torch._C._construct_storage_from_data_pointer
+_construct: Any = torch._C._construct_storage_from_data_pointer
 _in_inference_mode = torch.is_inference_mode_enabled
 _templates: dict[tuple[int, torch.dtype, bool], Tensor] = {}
 

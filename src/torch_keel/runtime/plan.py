@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from torch_keel.lang.arguments import Packing, flatten, needs_wide
@@ -115,6 +116,8 @@ class Plan:
         self.reads: set[int] = set()  # slots whose earlier contents matter
         self.writes: set[int] = set()
         self.overwritten: dict[int, int] = {}  # slot: bytes that are all written anew
+        self._temporary: list[int] | None = None
+        self._spare: list[int] = []
         self.runs = 0
         self.shortcut: Any = None
         self.era = self.shortcut_era = -1
@@ -132,9 +135,27 @@ class Plan:
         """New memory, which is scratch unless it is kept."""
         slot = self.operands + len(self.allocations)
         view = View(slot, element, shape, dense_strides(shape) if strides is None else strides)
-        self.allocations.append(view.span)
-        self.scratch.append(slot)
+        if self._temporary is not None and self._spare:
+            view.slot = min(self._spare, key=lambda each: abs(self.allocations[each - self.operands] - view.span))
+            self._spare.remove(view.slot)
+            at = view.slot - self.operands
+            self.allocations[at] = max(self.allocations[at], view.span)
+        else:
+            self.allocations.append(view.span)
+            self.scratch.append(slot)
+        if self._temporary is not None:
+            self._temporary.append(view.slot)
         return view
+
+    @contextmanager
+    def temporaries(self) -> Iterator[None]:
+        """Memory asked for inside is not used afterwards, so the next such block may have it again."""
+        outer, self._temporary = self._temporary, []
+        try:
+            yield
+        finally:
+            self._spare += self._temporary
+            self._temporary = outer
 
     def keep(self, view: View) -> None:
         if view.slot in self.scratch:

@@ -86,7 +86,8 @@ class Tuner:
         ):
             return []
         link.launcher.build([step.program for trial in trials for step in trial.steps])
-        operands, peak, times = [Storage(device, size) for size in sizes], memory.peak_allocated, []
+        operands, peak = [Storage(device, size) for size in sizes], memory.peak_allocated
+        times: list[float] = []
 
         def run(trial: Plan, repeats: int) -> float:
             before = link.stream.mark()

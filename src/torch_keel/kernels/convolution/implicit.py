@@ -19,7 +19,7 @@ _REUSED = 256  # pixels from which it pays to copy the weights into the order th
 
 
 class Patches(NamedTuple):
-    """Pixels (image, *output position) against a patch's items: (channel, *tap), or (*tap, channel) if `channels_last`."""
+    """Pixels (image, *position) against a patch's items: (channel, *tap), or (*tap, channel) if channels are last."""
 
     buffer: Any
     strides: Any  # image, group, channel, *space
@@ -61,7 +61,7 @@ def _is_channels_last(x: View) -> bool:
 
 
 def arranged(plan: Plan, x: View, window: Window) -> View:
-    """Tensor cores are fed quickly enough only by whole vectors, and along an image's channels no padding breaks those."""
+    """Only whole vectors feed tensor cores quickly enough, and along the channels no padding breaks those."""
     wanted = uses_tensor_cores(plan.target, x.element) and window.size > 1 and x.shape[2] % 8 == 0
     if not wanted or _is_channels_last(x):
         return x

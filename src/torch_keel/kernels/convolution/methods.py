@@ -1,4 +1,4 @@
-"""Chooses a method for each convolution. The input's gradient is itself a convolution, once for each phase of a stride."""
+"""Chooses a method for each convolution. The input's gradient is a convolution too, for each phase of a stride."""
 
 from __future__ import annotations
 
@@ -34,9 +34,12 @@ def _methods(plan: Plan, y: View, x: View, window: Window) -> list[ModuleType]:
 def _run(plan: Plan, name: str, y: View, x: View, window: Window, *args: object) -> None:
     methods = {method.__name__.rpartition(".")[2]: method for method in _methods(plan, y, x, window)}
     key = (name, window, x.element, x.order, x.shape[1:3], y.shape[2])
-    plan.choose(
-        key, (y.numel,), list(methods), lambda plan, method: getattr(methods[method], name)(plan, *args, window)
-    )
+
+    def build(plan: Plan, method: str) -> None:
+        with plan.temporaries():
+            getattr(methods[method], name)(plan, *args, window)
+
+    plan.choose(key, (y.numel,), list(methods), build)
 
 
 def forward(plan: Plan, y: View, x: View, weight: View, bias: View | None, window: Window) -> None:

@@ -19,7 +19,7 @@ def within(position: Any, size: Any) -> Any:
 
 @dataclass(frozen=True)
 class Window:
-    """On each axis, tap t of output p sees input p * stride + t * dilation - padding. It is part of a kernel's identity."""
+    """Tap t of output p sees input p * stride + t * dilation - padding. It is part of a kernel's identity."""
 
     taps: tuple[int, ...]
     stride: tuple[int, ...]

@@ -26,7 +26,7 @@ _MOST_SCRATCH = 2**27  # elements in the planes; more images than fit go in turn
 
 
 def _with_roots(roots: Sequence[Fraction]) -> tuple[float, ...]:
-    terms = [Fraction(1)]
+    terms: list[Any] = [Fraction(1)]
     for root in roots:
         terms = [low - root * same for low, same in zip([0, *terms], [*terms, 0])]
     return (*map(float, terms), 0.0)[:6]

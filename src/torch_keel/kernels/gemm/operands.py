@@ -41,7 +41,7 @@ class Matrix(NamedTuple):
 
     @classmethod
     def of(cls, view: View, batch: int, outer: int, along_depth: bool | None = None) -> Matrix:
-        """The view's first `batch` axes are the batch, the next `outer` are walked as one, and the rest are the depth."""
+        """The first `batch` axes are the batch, the next `outer` are walked as one, and the rest are the depth."""
         parts = [slice(0, batch), slice(batch, batch + outer), slice(batch + outer, None)]
         groups = [merged(view.shape[part], view.strides[part]) for part in parts]
         steps = [strides[0][-1] if sizes != (1,) and strides[0][-1] else math.inf for sizes, strides in groups]
@@ -94,7 +94,7 @@ class Result(NamedTuple):
 
 
 class Fetcher:
-    """Shares out a tile among a workgroup, in runs of `run` neighbours, with neighbouring runs on neighbouring lanes."""
+    """Shares out a tile among a workgroup in runs of `run` elements, neighbouring runs on neighbouring lanes."""
 
     def __init__(self, operand: Any, batch: Any, first: Any, count: Any, tile: tuple[int, int], run: int) -> None:
         self._operand, self._run = operand, run
