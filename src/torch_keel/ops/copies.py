@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_keel import lang as k
 from torch_keel.kernels import elementwise as kernels
-from torch_keel.ops import overlap, registry, tensors
+from torch_keel.ops import eight_bits, overlap, registry, tensors
 from torch_keel.ops.dtypes import DTYPES, element_of
 from torch_keel.ops.layouts import preserved_strides
 from torch_keel.ops.planning import operation
@@ -77,7 +77,10 @@ def _within(target: Tensor, source: Tensor) -> None:
     if target.dtype == source.dtype and target.dtype not in _COMPUTED and target.itemsize == 1:
         target, source = target.view(torch.uint8), source.view(torch.uint8)
     try:
-        _copy(target, source, target.is_conj() != source.is_conj(), target.is_neg() != source.is_neg())
+        if target.dtype in eight_bits.FLOAT8 or source.dtype in eight_bits.FLOAT8:
+            eight_bits.convert(target, source)
+        else:
+            _copy(target, source, target.is_conj() != source.is_conj(), target.is_neg() != source.is_neg())
     except k.UnsupportedError as error:
         registry.fallback(torch.ops.aten.copy_.default, (target, source), {}, str(error))
 
@@ -157,7 +160,8 @@ def to_copy(
 ) -> Tensor:
     here = source.device
     if device is None or device == here:
-        if source.dtype in _COMPUTED and not (pin_memory or source.is_conj() or source.is_neg()):
+        computed = source.dtype in _COMPUTED and (dtype is None or dtype in _COMPUTED)
+        if computed and not (pin_memory or source.is_conj() or source.is_neg()):
             if not (source.dtype.is_complex and dtype and not dtype.is_complex):  # copy_ gives PyTorch's warning
                 return _clone(source, dtype, memory_format)  # type: ignore[no-any-return]
     check_options(layout if source.layout == torch.strided else source.layout, False)

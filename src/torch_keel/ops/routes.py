@@ -55,7 +55,7 @@ def _form(op: OpOverload, name: str) -> OpOverload | None:
 def _functional_form(op: OpOverload) -> OpOverload | None:
     name = op._opname
     if _outs(op):
-        return _form(op, name)
+        return _form(op, f"_{name}" if name.startswith("adaptive_avg_pool") else name)
     if name.startswith("__i"):
         return _form(op, f"__{name[3:]}")
     return _form(op, name[:-1]) if name.endswith("_") and torch.Tag.inplace_view not in op.tags else None
