@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_keel.ops.tensors import OFFSET_BITS
+from torch_keel.ops.tensors import OFFSET_BITS, wrap
 from torch_keel.runtime.storage import Lease, Storage, by_number, new_number
 
 _OTHER_DEVICE = 12  # kDLExtDev, which PyTorch reads as the custom device
@@ -31,7 +32,7 @@ def _new_header() -> Any:
     return header
 
 
-class Maker:
+class _Maker:
     """Makes the first tensors over storages, for one layout, in under half the time that `tensors.wrap` takes."""
 
     def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> None:
@@ -40,10 +41,6 @@ class Maker:
         self._fields = _FIELDS.pack(
             _OTHER_DEVICE, index, len(shape), code, 8 * dtype.itemsize, 1, start, start + 8 * len(shape)
         )
-
-    @staticmethod
-    def suits(shape: Sequence[int], dtype: torch.dtype) -> bool:
-        return dtype in _DLPACK_CODES and 0 not in shape
 
     def make(self, storage: Storage) -> Tensor:
         number = new_number()
@@ -58,3 +55,10 @@ class Maker:
         tie.number = number
         by_number[number] = storage
         return tensor
+
+
+def maker(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> Callable[[Storage], Tensor]:
+    """For storages that are exactly as large as the layout needs."""
+    if dtype in _DLPACK_CODES and 0 not in shape:
+        return _Maker(shape, strides, dtype, index).make
+    return partial(wrap, shape=shape, strides=strides, dtype=dtype)

@@ -15,7 +15,7 @@ from torch.nn import Parameter
 from torch_keel import lang as k
 from torch_keel.ops import overlap, registry, tensors
 from torch_keel.ops.dtypes import DTYPES, element_of
-from torch_keel.ops.maker import Maker
+from torch_keel.ops.maker import maker
 from torch_keel.ops.tensors import OFFSET_BITS, OFFSET_MASK, wrap
 from torch_keel.runtime import devices
 from torch_keel.runtime.device import Device
@@ -85,6 +85,10 @@ def operation(
             elif kind is float and place in is_late:
                 numbers.append(arg)
                 key.append(float)
+            elif arg is None or kind is torch.dtype:
+                key.append(arg)
+            elif (kind is bool or kind is int) and place not in is_late:
+                key += (kind, arg)
             elif kind is list and arg and type(arg[0]) is int and place not in is_late:
                 key.append(tuple(arg))
             else:
@@ -177,8 +181,8 @@ class _New:
     def __init__(self, view: View, plan: Plan, index: int) -> None:
         self.slot, dtype = view.slot, DTYPES[view.element]
         self.make: Callable[[Storage], Tensor]
-        if Maker.suits(view.shape, dtype) and view.span == plan.allocations[view.slot - plan.operands]:
-            self.make = Maker(view.shape, view.strides, dtype, index).make
+        if view.span == plan.allocations[view.slot - plan.operands]:
+            self.make = maker(view.shape, view.strides, dtype, index)
         else:
             offset = view.offset // view.element.size
             self.make = partial(wrap, shape=view.shape, strides=view.strides, dtype=dtype, offset=offset)

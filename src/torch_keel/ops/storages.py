@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from torch_keel import lang as k
 from torch_keel.kernels.elementwise import copy
 from torch_keel.ops import registry, tensors
 from torch_keel.ops.layouts import strides_for
+from torch_keel.ops.maker import maker
 from torch_keel.ops.registry import direct
+from torch_keel.runtime import devices
 from torch_keel.runtime.storage import Storage, by_number
 from torch_keel.runtime.view import dense_strides
 
@@ -27,17 +30,28 @@ def check_options(layout: Any, pin_memory: bool | None) -> None:
         raise RuntimeError("Only dense CPU tensors can be pinned")
 
 
-@direct("empty_strided")
-def empty_strided(
-    shape: Any, strides: Any, *, dtype: Any = None, layout: Any = None, device: Any = None, pin_memory: Any = None
+@functools.lru_cache(maxsize=1024)
+def _recipe(shape: Any, strides: Any, memory_format: Any, dtype: torch.dtype, index: int) -> tuple[int, Any]:
+    """The bytes to allocate, and what makes the tensor from them."""
+    strides = strides_for(shape, memory_format) if strides is None else strides
+    return tensors.span(shape, strides) * dtype.itemsize, maker(shape, strides, dtype, index)
+
+
+@direct("empty_strided", "empty.memory_format")
+def empty(
+    shape: Any,
+    strides: Any = None,
+    *,
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    pin_memory: Any = None,
+    memory_format: Any = None,
 ) -> Tensor:
     check_options(layout, pin_memory)
-    return tensors.empty(shape, strides, dtype or torch.get_default_dtype(), tensors.index_of(device))
-
-
-@direct("empty.memory_format")
-def empty(shape: Any, *, memory_format: Any = None, **options: Any) -> Tensor:
-    return empty_strided(shape, strides_for(shape, memory_format), **options)
+    index, strides = tensors.index_of(device), None if strides is None else tuple(strides)
+    nbytes, make = _recipe(tuple(shape), strides, memory_format, dtype or torch.get_default_dtype(), index)
+    return make(devices.get(index).allocate(nbytes))  # type: ignore[no-any-return]
 
 
 def resize_storage(handle: torch.UntypedStorage, nbytes: int) -> None:
