@@ -18,7 +18,7 @@ from torch_keel.compile.capture import Capture
 from torch_keel.compile.fusion import fuse
 from torch_keel.compile.jobs import Job, mapped, shifted
 from torch_keel.ops import generators, tensors
-from torch_keel.ops.maker import Maker
+from torch_keel.ops.maker import maker
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.settings import settings
 from torch_keel.runtime.storage import Storage
@@ -102,8 +102,8 @@ class Segment:
     def _maker(self, capture: Capture, slot: int) -> Callable[[Storage], Tensor]:
         holder, nbytes = self._holders.get(slot), capture.sizes[slot]
         shape, strides, dtype = ((nbytes,), (1,), torch.uint8) if holder is None else _layout(holder)
-        if Maker.suits(shape, dtype) and tensors.span(shape, strides) * dtype.itemsize == nbytes:
-            return Maker(shape, strides, dtype, self._device.index).make
+        if tensors.span(shape, strides) * dtype.itemsize == nbytes:
+            return maker(shape, strides, dtype, self._device.index)
         offset = 0 if holder is None else int(holder.storage_offset())
         return functools.partial(tensors.wrap, shape=shape, strides=strides, dtype=dtype, offset=offset)
 
