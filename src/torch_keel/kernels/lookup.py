@@ -59,7 +59,7 @@ class Places(NamedTuple):
         with k.when(wanted & ~inside):
             message = "index {} is out of bounds for dimension {} with size {}"
             k.fault(self.rule.error, message, given, key.axis, key.size)
-        return k.cast(index, k.index_type()), wanted & inside
+        return k.cast(k.where(inside, index, 0), k.index_type()), wanted & inside
 
 
 @dataclass(frozen=True)

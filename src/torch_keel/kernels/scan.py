@@ -121,8 +121,7 @@ def scanning(
     end = k.least(length, start + chunk)
     carry = k.var(reducer.identity())
     if sink and totals:
-        with k.when(split > 0):
-            carry.value = totals.read(at, split - 1, reducer, 1)[0]
+        carry.value = k.where(split > 0, totals.read(at, k.greatest(split - 1, 0), reducer, 1)[0], carry.value)
     with k.loop(start, end, lanes * runs * width) as first:
         positions = [first + (lane * runs + i) * width for i in range(runs)]
         states: list[State] = []

@@ -56,7 +56,8 @@ class _Sorted(NamedTuple):
         key = self.keys[position]
         last = (position == self.length - 1) | (self.keys[k.least(position + 1, self.length - 1)] != key)
         step = k.cast(key, k.index_type())
-        return step * self.unit + self.table.offset(at), last & (step != self.nowhere)
+        valid = step != self.nowhere
+        return k.where(valid, step, 0) * self.unit + self.table.offset(at), last & valid
 
 
 def _scaled(value: Any, scale: Any) -> Any:
