@@ -1,7 +1,10 @@
+import warnings
+
 import pytest
 import torch
 
 
 @pytest.fixture(autouse=True)
-def nothing_compiled():
+def compiled_afresh_and_fused():
     torch.compiler.reset()
+    warnings.filterwarnings("error", "torch.compile: Keel runs a graph without fusion")

@@ -46,6 +46,20 @@ def test_training_with_batch_norm_and_autocast(half):
     torch.testing.assert_close(got, want, rtol=1e-2 if half else 1e-5, atol=1e-2 if half else 1e-5)
 
 
+def test_distributed_data_parallel(tmp_path):
+    eager = nn.Sequential(nn.Linear(520, 520), nn.ReLU(), nn.Linear(520, 520)).to("keel")
+    twin, x = copy.deepcopy(eager), torch.randn(1, 520).to("keel")
+    torch.distributed.init_process_group("gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        # Each layer fills a bucket, so Dynamo splits the graph between them.
+        compiled = torch.compile(nn.parallel.DistributedDataParallel(twin, bucket_cap_mb=1))
+        for model in (eager, compiled) * 2:
+            model(x).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close(*([p.grad.cpu() for p in net.parameters()] for net in (twin, eager)))
+
+
 def test_attention_with_dropout():
     def function(x):
         heads = x.view(2, 5, 2, 4).transpose(1, 2)

@@ -119,7 +119,7 @@ class Body:
 
     def carried(self, known: View, wanted: View) -> Body | None:
         """The same work in the coordinates of `wanted`. `known` is one of its views."""
-        operands = [carried(x, known, wanted) if isinstance(x, View) else x for x in (*self.inputs, *self.outputs)]
+        operands: Any = [carried(x, known, wanted) if isinstance(x, View) else x for x in (*self.inputs, *self.outputs)]
         if any(new is None and old is not None for new, old in zip(operands, (*self.inputs, *self.outputs))):
             return None
         split = len(self.inputs)

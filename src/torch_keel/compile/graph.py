@@ -119,7 +119,7 @@ class Graph:
             device = mine
             nodes.append(node)
             inside.add(node)
-        return device and _Stretch(nodes, device, self._last_use, start + len(nodes))
+        return _Stretch(nodes, device, self._last_use, start + len(nodes)) if device else None
 
     def run(self, inputs: list[Any]) -> Any:
         values = dict(zip(self._inputs, inputs)) | self._constants

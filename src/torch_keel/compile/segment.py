@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from torch_keel import lang as k
 from torch_keel.compile import memory
 from torch_keel.compile.capture import Capture
 from torch_keel.compile.fusion import fuse
@@ -42,6 +44,14 @@ def _name(job: Job) -> str:
     return "+".join(ops if len(ops) <= _MOST_NAMED else [*ops[: _MOST_NAMED - 1], f"{len(ops) - _MOST_NAMED + 1} more"])
 
 
+def _fused(capture: Capture, kept: Collection[int], mortal: Collection[int]) -> list[Job]:
+    try:
+        return fuse(capture, kept, mortal)
+    except (k.UnsupportedError, k.KernelError) as error:  # each op's own kernel has been traced, so those will do
+        warnings.warn(f"torch.compile: Keel runs a graph without fusion, since {error}", stacklevel=1)
+        return capture.jobs
+
+
 def _layout(x: Tensor) -> tuple[Any, ...]:
     return x.shape, x.stride(), x.dtype
 
@@ -69,7 +79,7 @@ class Segment:
         self._recipes = [self._recipe(capture, result) for result in results]
 
         eager_peak = memory.Lives(capture, capture.jobs, kept, mortal).peak()
-        jobs = fuse(capture, kept, mortal) if settings.fusion else capture.jobs
+        jobs = _fused(capture, kept, mortal) if settings.fusion else capture.jobs
         lives = memory.Lives(capture, jobs, kept, mortal)
         self._parts = [self._part(capture, jobs, lives, each) for each in memory.cut(capture, lives, eager_peak)]
         self._sizes = capture.sizes
