@@ -118,7 +118,7 @@ def test_unknown_ops_and_those_that_need_the_host_run_eagerly_inside_the_graph(n
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         compiled = same_as_eager(function, torch.randn(4, 3))
         assert {"abs+add", "add+relu"} <= set(launches(compiled, torch.randn(4, 3) * 9))
-    assert notes("eagerly") == 1
+    assert notes("index.Tensor runs eagerly") == 1
 
 
 def test_results_that_are_views_of_inputs_or_of_each_other():

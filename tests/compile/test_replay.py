@@ -9,17 +9,24 @@ from rig import MiB, add_one, rig
 from torch_keel import lang as k
 from torch_keel.runtime import devices
 from torch_keel.runtime.launcher import Launcher
+from torch_keel.runtime.replay import Replayer
 from torch_keel.runtime.settings import settings
 from torch_keel.vulkan.commands import Secondary
 
 pytestmark = pytest.mark.filterwarnings("ignore:keel.0")
 
 
+@pytest.fixture(autouse=True)
+def seconds(monkeypatch):
+    """What each launch is taken to last, so that the machine's load decides nothing."""
+    supposed = [1e-6]
+    monkeypatch.setattr(Replayer, "_seconds", lambda self, step: supposed[0])
+    return supposed
+
+
 def warm(run):
-    """Until the time of each launch is known."""
-    for _ in range(6):
-        run()
-        torch.keel.synchronize()
+    run()
+    run()
 
 
 @pytest.fixture
@@ -85,7 +92,7 @@ def run_until_recorded(r, plan, storage):
     for runs in range(1, 20):
         r.add_one(storage, plan=plan)
         r.device.synchronize()
-        if plan.recording.pieces:
+        if plan.recording and plan.recording.pieces:
             return runs
     raise AssertionError("the plan was never recorded")
 
@@ -112,6 +119,17 @@ def test_a_long_recording_is_several_submissions_and_its_grids_are_folded():
         before = r.device.memory_stats()["submissions"]
         assert (r.get(r.add_one(storage, plan=plan)) == 300 * (runs + 1)).all()
         assert r.device.memory_stats()["submissions"] > before + 2
+
+
+def test_long_launches_are_left_to_the_launcher_until_they_prove_short(seconds):
+    with rig() as r:
+        plan, storage, seconds[0] = counting_plan(r, 128, 2), r.put(np.zeros(128)), 1.0
+        runs = run_until_recorded(r, plan, storage)
+        assert plan.recording.pieces == plan.steps
+        seconds[0] = 1e-6
+        r.add_one(storage, plan=plan)
+        runs += 1 + run_until_recorded(r, plan, storage)
+        assert len(plan.recording.pieces) == 1 and (r.get(storage) == 2 * runs).all()
 
 
 def test_a_recording_survives_spilling_and_a_loss(monkeypatch):

@@ -119,6 +119,7 @@ class _Recording:
         self.overwritten: dict[int, int] = {}
         self.warm_ups = 0
         self.pieces: list[_Chunk | Step] = []
+        self.left_out: list[Step] = []
 
 
 class Replayer:
@@ -145,6 +146,8 @@ class Replayer:
             else:
                 for step in piece.steps if type(piece) is _Chunk else (piece,):
                     self._launcher.launch(plan, step, storages, offsets, late)
+        if any(self._is_short(step, self._seconds(step), margin=2) for step in recording.left_out):
+            plan.recording = None  # a busy or cold GPU had made it seem long
 
     def _replay(self, plan: Plan, chunk: _Chunk, storages: list[Storage]) -> None:
         stream = self._stream
@@ -180,6 +183,10 @@ class Replayer:
         seconds = self._stream.pace.estimate(step, step.program, step.groups)
         return seconds if seconds <= WORTH_TIMING or step.varies else None
 
+    def _is_short(self, step: Step, seconds: float | None, margin: int = 1) -> bool:
+        is_brief = seconds is not None and margin * seconds <= _SHORT * self._stream.pace.budget
+        return is_brief and _bytes_of(step) <= MOST_UPDATED
+
     def _record(self, plan: Plan, recording: _Recording) -> bool:
         recording.warm_ups += 1
         if recording.warm_ups == 1 or not all(step.program.pipeline and step.program.has_run for step in plan.steps):
@@ -194,6 +201,7 @@ class Replayer:
         for group in self._grouped(plan.steps, times):
             if isinstance(group, Step):
                 recording.pieces.append(group)
+                recording.left_out.append(group)
                 continue
             commands = self._spare.pop() if self._spare else self._driver.secondary()
             weakref.finalize(recording, self._spare.append, commands)
@@ -205,7 +213,7 @@ class Replayer:
         groups: list[Any] = []
         size, total = 0, 0.0
         for step, seconds in zip(steps, times):
-            if seconds is None or seconds > _SHORT * budget or _bytes_of(step) > MOST_UPDATED:
+            if seconds is None or not self._is_short(step, seconds):
                 groups.append(step)
                 continue
             size, total = size + _bytes_of(step), total + seconds
