@@ -69,6 +69,7 @@ KNOWN: list[tuple[str, str, str, str]] = [
     ("matrix_exp", "float16", "*", "The samples overflow, on the CPU too."),
     ("logcumsumexp", "complex*", "*", "The imaginary part may differ by a multiple of 2π."),
     ("special.bessel_* special.airy_ai", "float64", "*", "The CPU's own error, against mpmath, is as much as 3e-6."),
+    ("linalg.eig linalg.eigvals linalg.ldl_*", "*", "*", "It has no kernel, and falls back to the CPU."),
 ]
 
 

@@ -64,24 +64,46 @@ def _markdown(table):
     return [f"| {' | '.join(row)} |" for row in (table[0], ["---"] * len(table[0]), *table[1:])]
 
 
+def _exceptions(rows):
+    groups = defaultdict(list)
+    for row in rows:
+        if row["status"] not in _FINE:
+            groups[excuse(row) or f"Not explained ({row['status']})."].append(row)
+    table = [["Entries", "Dtypes", "Modes", "Reason"]]
+    for reason, group in sorted(groups.items(), key=lambda item: min(_values(item[1], "op"))):
+        names = " ".join(f"`{op}`" for op in sorted(_values(group, "op")))
+        table.append([names, ", ".join(_values(group, "dtype")), ", ".join(_values(group, "mode")), reason])
+    return table + [[f"`{pattern}`", "all", "not tried", why] for pattern, why in exceptions.OUT_OF_SCOPE.items()]
+
+
+def _entries(rows):
+    by_op, dtypes = defaultdict(list), _values(rows, "dtype")
+    for row in rows:
+        by_op[row["op"]].append(row)
+
+    def passed(group, mode):
+        fine = {row["dtype"] for row in group if row["mode"] == mode and row["status"] in _FINE}
+        return "all" if len(fine) == len(dtypes) > 1 else " ".join(_short(each) for each in dtypes if each in fine)
+
+    entries = sorted(by_op.items())
+    return [["Entry", "Forward", "Gradients"]] + [
+        [f"`{op}`", passed(group, "forward"), passed(group, "gradients")] for op, group in entries
+    ]
+
+
+def _short(dtype):
+    return dtype.replace("float", "f").replace("complex", "c").replace("int", "i")
+
+
 def page(rows, machine):
     """The manual's page of supported ops."""
-    by_op = defaultdict(list)
-    for row in _tried(rows):
-        by_op[row["op"]].append(row)
-    table = [["Op", "Dtypes", "Gradients", "Exceptions"]]
-    for op, group in sorted(by_op.items()):
-        native = [row["dtype"] for row in group if row["mode"] == "forward" and row["status"] in _FINE]
-        gradients = [row["status"] in _FINE for row in group if row["mode"] == "gradients"]
-        bad = [row for row in group if row["status"] not in _FINE]
-        notes = dict.fromkeys(excuse(r) or f"{r['dtype']} {r['mode']}: {r['status']}." for r in bad)
-        verdict = "yes" if gradients and all(gradients) else "some" if any(gradients) else ""
-        table.append([f"`{op}`", " ".join(native), verdict, " ".join(notes)])
-    left_out = [f"- `{pattern}`: {reason}" for pattern, reason in exceptions.OUT_OF_SCOPE.items()]
-    introduction = (
-        f"`python -m tools.sweep --page` wrote this page from a run on {machine}. The sweep compares the entries of\n"
-        "PyTorch's OpInfo catalogue with the CPU, with the fallback off, in each dtype that the CPU supports.\n"
-        "An entry counts if it ran on the device and gave the CPU's answer for every sample tried."
-    )
-    parts = [["# Supported ops"], [introduction], _markdown(shares(rows)), ["Left out:"], left_out, _markdown(table)]
+    rows = _tried(rows)
+    introduction = [
+        f"`python -m tools.sweep --page` wrote this page from a run on {machine}.",
+        "It compares the entries of PyTorch's OpInfo catalogue with the CPU, with the fallback off, in each dtype that",
+        "the CPU supports. An entry counts if it ran on the device and gave the CPU's answer for every sample tried.",
+        "The exceptions below count against it. [Checking against the CPU](coverage.md) gives the method.",
+    ]
+    parts = [["# Supported ops"], introduction, _markdown(shares(rows))]
+    parts += [["## Exceptions"], _markdown(_exceptions(rows)), ["## Entries"], _markdown(_entries(rows))]
     return "\n\n".join("\n".join(part) for part in parts) + "\n"
