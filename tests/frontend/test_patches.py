@@ -193,8 +193,10 @@ def test_safetensors(tmp_path):
 
 def test_other_processes_get_copies(monkeypatch):
     x = torch.arange(4.0).to("keel")
-    twin = pickle.loads(ForkingPickler.dumps(x[1:]))
-    assert twin.is_keel and twin.tolist() == [1, 2, 3]
+    message = ForkingPickler.dumps([x[1:], torch.empty(0, device="keel")])
+    twin, empty = pickle.loads(message)
+    assert twin.is_keel and twin.tolist() == [1, 2, 3] and empty.is_keel
+    assert x.cpu().numpy().tobytes() in bytes(message)  # it needs nothing that the sender must keep alive
     with pytest.raises(RuntimeError, match="cannot share"):
         x.share_memory_()
     assert pickle.loads(ForkingPickler.dumps(x.cpu())).is_shared()

@@ -18,8 +18,8 @@ with pytest.raises(torch.keel.DeviceUnavailableError, match="(?i)install"):
 OPENS_NOTHING = """
 import sys, torch, torch_keel
 assert not {"vulkan", "torch._dynamo"} & set(sys.modules)
-for op in ("empty.memory_format", "to.dtype_layout"):
-    assert "torch_keel" not in torch._C._dispatch_dump(f"aten::{op}").split("PrivateUse1")[0]
+from torch_keel.frontend.patches import current_index, pinned_factories
+assert not any(patch.install.cache_info().currsize for patch in (current_index, pinned_factories))  # they slow the CPU
 torch.manual_seed(0)
 assert torch.keel.is_available() and torch.keel.get_device_name() and not torch.keel.is_initialized()
 torch.save({"x": torch.arange(3.0).to("keel")}, sys.argv[1])

@@ -29,6 +29,7 @@ FLOAT32 = """
     upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa
     upsample_trilinear3d upsample_bicubic2d _upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim
 """.split()
+FLOAT32 += [name for name in ["linalg_matrix_sqrth"] if hasattr(torch.ops.aten, name)]  # new in PyTorch 2.14
 FLOAT32_UNLESS_TOLD = """
     prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm
     linalg_matrix_norm.str_ord sum sum.dim_IntList

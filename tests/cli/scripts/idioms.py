@@ -48,6 +48,8 @@ assert torch.cuda.get_device_capability()[0] >= 8 and torch.cuda.is_bf16_support
 model = torch.nn.DataParallel(torch.nn.Linear(4, 4)).cuda()
 with autocast():
     assert torch.is_autocast_enabled() and model(x[None].cuda()).dtype == torch.float16
+    in_float32 = torch.amp.custom_fwd(lambda context, y: y, device_type="cuda", cast_inputs=torch.float32)
+    assert in_float32(model, x.half().cuda()).dtype == torch.float32
 assert GradScaler().is_enabled()
 
 torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)

@@ -25,7 +25,12 @@ def _query(original: Callable[..., Any], device_type: str = "cuda") -> Any:
     return original(_keel_for_cuda(device_type))
 
 
+def _cast_inputs(original: Callable[..., Any], value: Any, device_type: str, dtype: torch.dtype) -> Any:
+    return original(value, _keel_for_cuda(device_type), dtype)
+
+
 def install() -> None:
+    around(torch.amp.autocast_mode, "_cast")(_cast_inputs)  # for custom_fwd
     around(torch.amp.autocast, "__init__")(_autocast)
     around(torch.amp.GradScaler, "__init__")(_scaler)
     around(torch, "is_autocast_enabled")(_query)

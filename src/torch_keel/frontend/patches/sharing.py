@@ -16,14 +16,15 @@ from torch_keel.frontend import NAME, names
 from torch_keel.frontend.wrapping import around
 
 
-def _rebuild(on_host: UntypedStorage, device: torch.device) -> Any:
-    return on_host.to(device=device)
+def _rebuild(data: Any, device: torch.device) -> UntypedStorage:
+    return torch.from_numpy(data).to(device).untyped_storage()
 
 
 def _reduce(storage: UntypedStorage) -> Any:
     if storage.device.type != NAME:
         return reductions.reduce_storage(storage)
-    return _rebuild, (storage.cpu(), storage.device)
+    # As an array, in the message itself: shared memory would be gone before a new process could open it.
+    return _rebuild, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage.cpu()).numpy(), storage.device)
 
 
 def _new_shared(original: Callable[..., Any], size: int, *, device: Any = "cpu") -> Any:
