@@ -92,7 +92,7 @@ def _adam(plan: Plan, *lists: Any, lr: Any, beta1: Any, beta2: Any, eps: Any, ma
     parameters, gradients, means, squares, peaks, steps = lists
     betas = [beta1.map(_rest), beta2, beta2.map(_rest), beta1.map(_log), beta2.map(_log)]
     numbers = [steps, lr, *betas, options["weight_decay"], eps]
-    states = [parameters, gradients, means, squares, peaks if options["amsgrad"] else []]
+    states: list[list[View]] = [parameters, gradients, means, squares, peaks if options["amsgrad"] else []]
     step = _Step(_adam_rule, maximize, (options.get("decoupled", False),))
     _update(plan, step, states, numbers, options.get("grad_scale"), options.get("found_inf"))
 
