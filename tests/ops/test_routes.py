@@ -99,6 +99,16 @@ def test_fake_quantization():
     same_as_cpu(torch.fake_quantize_per_channel_affine, x, scales, zeros, 1, 0, 15)
 
 
+@pytest.mark.parametrize("by_channel, symmetric", [(False, False), (True, True)])
+def test_the_fused_observer(by_channel, symmetric):
+    def twice(x, switch, *state):
+        options = (0.3, -128, 127, 0, by_channel, symmetric)
+        return [torch.fused_moving_avg_obs_fake_quant(y, switch, switch, *state, *options) for y in (x, x * 0.5 + 1)]
+
+    state = [torch.full((3 if by_channel else 1,), start) for start in (torch.inf, -torch.inf, 1.0, 0)]
+    same_as_cpu(twice, torch.randn(3, 9, requires_grad=True), torch.ones(1).long(), *state[:3], state[3].int())
+
+
 def test_rare_ops():
     x = torch.randn(3, 4, 2)
     same_as_cpu(torch.batch_norm_update_stats, x, torch.zeros(4), torch.ones(4), 0.1)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+from torch import Tensor
+
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
+from torch_keel.kernels.elementwise import contiguous, elementwise
 from torch_keel.lang import maths
 from torch_keel.ops.fills import empty_like
 from torch_keel.ops.images import expect_floats, expect_shape
 from torch_keel.ops.layouts import wrap_axis
-from torch_keel.ops.planning import planned
+from torch_keel.ops.planning import operation, planned
+from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
+
+_LEAST_SCALE = 6.1e-5  # the CPU's: the smallest normal float16
 
 
 def _on_grid(x: Any, scale: Any, zero: Any, enabled: Any, low: Any, high: Any) -> tuple[Any, Any]:
@@ -56,3 +62,45 @@ def per_channel(plan: Plan, x: View, scale: View, zero: View, dim: int, *bounds:
         expect_shape(plan.name, what, view, x.shape[axis : axis + 1])
     shape = (scale.numel, *[1] * (x.ndim - axis - 1))
     return _quantize(plan, x, scale.view(*shape), zero.view(*shape), 1, *bounds)
+
+
+def _observed(
+    seen: Any, most: Any, low: Any, high: Any, scale: Any, zero: Any, observing: Any, enabled: Any, grid: Any
+) -> tuple[Any, ...]:
+    """The running range, and the grid that covers it and zero."""
+    rate, first, last, symmetric = grid
+    moved = [k.where(k.isinf(old), new, old + rate * (new - old)) for old, new in ((low, seen), (high, most))]
+    low, high = k.where(observing != 0, moved, (low, high))
+    below, above, levels = -k.least(low, 0.0), k.greatest(high, 0.0), last - first
+    half, centred = maths.floor(levels * 0.5), (below > 0) & (above > 0) & symmetric
+    step = k.where(centred, k.greatest(below / (half + 1), above / half) * (2 * half + 1), below + above) / levels
+    step = k.where(step == 0, 0.1, step)
+    level = k.native("round", k.where(centred, (first + last) * 0.5, first + below / step))
+    chosen = k.greatest(step, _LEAST_SCALE), k.cast(maths.clamp(level, first, last), zero.type)
+    return low, high, *k.where(enabled != 0, chosen, (scale, zero))
+
+
+def _plan_observer(plan: Plan, seen: list[View], state: list[View], switches: list[View], grid: list[Any]) -> None:
+    *numbers, symmetric = grid
+    inputs = [*(contiguous(plan, x, k.float32) for x in seen), *state, *switches, (*map(float, numbers), symmetric)]
+    elementwise(plan, _observed, state, inputs, cost=30)
+
+
+_observe = operation(_plan_observer, "fused_moving_avg_obs_fake_quant")
+
+
+@direct("_fused_moving_avg_obs_fq_helper")
+def observe_and_quantize(x: Tensor, observing: Tensor, enabled: Tensor, *rest: Any) -> Any:
+    (low, high, scale, zero), (rate, first, last, dim) = rest[:4], rest[4:8]
+    by_channel, symmetric = (*rest[8:], False, False)[:2]
+    rows = x.movedim(dim, 0).reshape(x.shape[dim], -1) if by_channel else x.reshape(1, -1)
+    if by_channel and not low.numel():
+        for each, start in ((low, math.inf), (high, -math.inf), (scale, 1), (zero, 0)):
+            each.resize_(len(rows)).fill_(start)
+    state = [each.view(len(rows)) for each in (low, high, scale, zero)]
+    _observe(list(rows.aminmax(dim=1)), state, [observing, enabled], [rate, first, last, symmetric])
+    shape = (-1, *[1] * (x.dim() - 1 - dim % x.dim())) if by_channel else ()
+    return _on_given_grid(x, scale.view(shape), zero.view(shape), enabled.view(()), first, last)
+
+
+_on_given_grid = operation(_quantize, "fused_moving_avg_obs_fake_quant")
