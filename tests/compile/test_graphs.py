@@ -157,6 +157,12 @@ def test_conjugates():
     same_as_eager(lambda z: (z.conj() * z + 1).conj(), torch.randn(5, dtype=torch.complex64, requires_grad=True))
 
 
+def test_a_gradient_may_arrive_conjugated_or_not():
+    compiled, z = torch.compile(lambda z: z * z), torch.randn(5, dtype=torch.complex64, requires_grad=True)
+    for after in (torch.clone, torch.conj):
+        same_as_eager(lambda z: after(z * z), z, compiled=lambda z: after(compiled(z)), calls=1)
+
+
 def test_activation_checkpointing_with_dropout():
     def function(x):
         return checkpoint(lambda x: F.dropout(x * x, 0.5) * x, x, use_reentrant=False)

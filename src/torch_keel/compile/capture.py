@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -19,6 +20,7 @@ from torch_keel import lang as k
 from torch_keel.compile.jobs import Job, jobs_of, mapped, shifted
 from torch_keel.ops import generators, tensors
 from torch_keel.ops.elementwise.definitions import DEFINITIONS
+from torch_keel.ops.elementwise.operands import is_numeric
 from torch_keel.runtime.device import Device
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.storage import Storage
@@ -50,9 +52,12 @@ class Capture:
             self.inputs = [self._stand_in(each) for each in inputs]
         self._input_slots = {id(each): slot for slot, each in enumerate(self.inputs)}
 
+    def _is_plain(self, x: Tensor) -> bool:
+        is_lazy = x.is_conj() or x.is_neg() or x._is_zerotensor()
+        return x.device == tensors.torch_device(self.device.index) and not is_lazy
+
     def _stand_in(self, x: Any) -> Any:
-        is_mine = isinstance(x, Tensor) and x.device == tensors.torch_device(self.device.index)
-        if not is_mine or x.is_conj() or x.is_neg():
+        if not (isinstance(x, Tensor) and self._is_plain(x)):
             self.add_buffer(0)
             return x
         real, origin = tensors.locate(x)
@@ -74,9 +79,7 @@ class Capture:
         return slot, offset - self.origins[slot]
 
     def _is_stand_in(self, x: Tensor) -> bool:
-        if x.device != tensors.torch_device(self.device.index) or x.is_conj() or x.is_neg():
-            return False
-        return not x.numel() or tensors.locate(x)[0] in self._slots
+        return self._is_plain(x) and (not x.numel() or tensors.locate(x)[0] in self._slots)
 
     def call(self, node: Node, args: Any, kwargs: Any) -> Any:
         self._ops = [getattr(node.target, "_opname", "copy").strip("_")]
@@ -98,8 +101,9 @@ class Capture:
 
     def _admit(self, node: Node, args: Any, kwargs: Any) -> None:
         """Takes stand-ins and constants. An elementwise op may also have 0-dim CPU tensors, as late numbers."""
-        if node.target in DEFINITIONS:
-            numbers = [x for x in args if isinstance(x, _NUMBERS) or (isinstance(x, Tensor) and x.is_cpu)]
+        if isinstance(node.target, OpOverload) and node.target in DEFINITIONS:
+            numeric = [x for x, parameter in zip(args, node.target._schema.arguments) if is_numeric(parameter)]
+            numbers = [x for x in numeric if isinstance(x, _NUMBERS) or (isinstance(x, Tensor) and x.is_cpu)]
             for place, x in enumerate(numbers):
                 if isinstance(x, Tensor) and not x.dim():
                     self._hosted[place] = self._late_number(self._input_slots[id(x)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import operator
 import threading
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -56,24 +58,29 @@ class _Stretch:
         self.by_address = any(node.target in passes.BY_ADDRESS or "storage" in str(node.target) for node in nodes)
         self.segments: OrderedDict[Any, Segment] = OrderedDict()
         self.sightings: set[int] = set()
+        self._recent: tuple[int, Any, str] = (-1, None, "")
 
     def scan(self, inputs: list[Any]) -> tuple[Any, list[Any], list[int]]:
-        key: list[Any] = [settings.fusion, settings.recover, torch._C._get_deterministic_algorithms()]
-        storages: list[Any] = []
-        offsets = []
-        for x in inputs:
-            if isinstance(x, Tensor) and (storage := by_number.get((pointer := x.data_ptr()) >> OFFSET_BITS)):
-                storages.append(storage)
-                offsets.append(pointer & OFFSET_MASK)
-                key += (x.shape, x.stride(), x.dtype, pointer & 15)
-            else:
-                storages.append(None)
-                offsets.append(0)
-                key.append(_described(x))
+        """The key of the inputs' segment, and each one's storage and byte offset."""
+        pointers = [x.data_ptr() if isinstance(x, Tensor) else 0 for x in inputs]
+        storages = [by_number.get(pointer >> OFFSET_BITS) for pointer in pointers]
+        offsets = [pointer & OFFSET_MASK for pointer in pointers]
+        ours = list(itertools.compress(inputs, storages))
+        key = [self._layouts(ours), bytes([offset & 15 for offset in offsets]), devices.get(self.index)]
+        key += (settings.fusion, settings.recover, torch._C._get_deterministic_algorithms())
+        if len(ours) < len(inputs):
+            key += [(i, _described(x)) for i, x in enumerate(inputs) if not storages[i]]
         if self.by_address:
             key += (*offsets, *(storage and storage.nbytes for storage in storages))
-        key.append(devices.get(self.index))
         return tuple(key), storages, offsets
+
+    def _layouts(self, ours: list[Tensor]) -> str:
+        """Dynamo's guards tell, ten times sooner than Python can, that the layouts are those of the last call."""
+        count, guards, text = self._recent
+        if count != len(ours) or not guards.check(*ours):
+            text = repr([(x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()) for x in ours])
+            self._recent = len(ours), TensorGuards(*ours, dynamic_dims_sizes=None, dynamic_dims_strides=None), text
+        return text
 
 
 class Graph:
