@@ -66,6 +66,7 @@ KNOWN: list[tuple[str, str, str, str]] = [
         "*",
         "The CPU's weights are fixed-point, so a level or two may differ.",
     ),
+    ("*.hardsigmoid", "float64", "gradients", "The CPU rounds its slope of 1/6 to float32."),
     ("matrix_exp", "float16", "*", "The samples overflow, on the CPU too."),
     ("logcumsumexp", "complex*", "*", "The imaginary part may differ by a multiple of 2π."),
     ("special.bessel_* special.airy_ai", "float64", "*", "The CPU's own error, against mpmath, is as much as 3e-6."),
