@@ -14,6 +14,7 @@ AT_IMPORT = (
     "data_parallel",
     "distributed_data_parallel",
     "generator",
+    "grad_scaler",
     "hub_kernels",
     "lazy_bits",
     "lazy_clone",
