@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from harness import same_as_cpu
 from torch_keel.ops import matmul
@@ -45,6 +46,22 @@ def test_high_precision_keeps_sixteen_bits_and_highest_keeps_all(monkeypatch):
         torch.set_float32_matmul_precision(precision)
         errors[precision] = ((a.to("keel") @ b.to("keel")).cpu() - want).norm() / want.norm()
     assert errors["highest"] < 5e-7 < errors["high"] < 2e-5
+
+
+def test_linear_in_every_mode_of_autograd():
+    def everything(x, weight, bias):
+        y = F.linear(x.transpose(0, 1), weight, bias)
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        with torch.no_grad():
+            plain = F.linear(x[0, 0], weight)
+        with torch.inference_mode():
+            inferred = F.linear(x, weight, bias)
+        tangent = torch.func.jvp(lambda x: F.linear(x, weight.detach()), (x.detach(),), (x.detach(),))[1]
+        return y, slope, plain, inferred.clone(), tangent
+
+    same_as_cpu(everything, *(torch.randn(shape, requires_grad=True) for shape in ((3, 5, 12), (9, 12), (9,))), **LOOSE)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        F.linear(torch.ones(2, 3, device="keel"), torch.ones(2, 4, device="keel"))
 
 
 def test_beta_zero_ignores_nan():

@@ -20,14 +20,14 @@ from torch_keel.runtime.view import View
 
 aten = torch.ops.aten
 # All of PyTorch's ways to relax float32 products end in this one setting.
-_precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 
 
 def product_op(name: str) -> Callable[[Any], Any]:
     """PyTorch hands these ops their lazy conjugates unresolved, as BLAS can take them."""
 
     def decorate(planner: Any) -> Any:
-        run = operation(planner, name, state=_precision)
+        run = operation(planner, name, state=precision)
 
         def kernel(*operands: torch.Tensor, **factors: Any) -> Any:
             if operands[-1].is_complex():
@@ -69,8 +69,8 @@ def _addend(addend: View, shape: tuple[int, ...], beta: Any) -> View | None:
     return None if beta == 0 else addend.expand(shape)  # with beta 0, NaN in it is ignored
 
 
-def _relaxed(plan: Plan, out: View, a: View) -> bool:
-    return _precision() == "tf32" and may_split(plan, out, a)
+def relaxed(plan: Plan, out: View, a: View) -> bool:
+    return precision() == "tf32" and may_split(plan, out, a)
 
 
 def _register(plain: Any, with_addend: Any) -> None:
@@ -78,14 +78,14 @@ def _register(plain: Any, with_addend: Any) -> None:
     def alone(plan: Plan, a: View, b: View) -> View:
         _check(plain, a, b)
         out = _result(plan, a, b)
-        return matmul(plan, out, a, b, split=_relaxed(plan, out, a))
+        return matmul(plan, out, a, b, split=relaxed(plan, out, a))
 
     @product_op(with_addend.__name__)
     def added(plan: Plan, addend: View, a: View, b: View, **factors: Any) -> View:
         _check(with_addend, addend, a, b, **factors)
         out, beta = _result(plan, a, b), factors.get("beta", 1)
         return matmul(
-            plan, out, a, b, factors.get("alpha", 1), _addend(addend, out.shape, beta), beta, _relaxed(plan, out, a)
+            plan, out, a, b, factors.get("alpha", 1), _addend(addend, out.shape, beta), beta, relaxed(plan, out, a)
         )
 
 

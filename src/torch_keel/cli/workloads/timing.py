@@ -13,6 +13,7 @@ from .catalogue import WORKLOADS, Setup, Step
 from .linalg import LINALG
 
 SECONDS = 1.5  # of warming up at most, and then of timing at least
+CLOCK_SECONDS = 0.5  # of warming up at least: an idle GPU takes about this long to raise its clock
 WARM_UPS, FEWEST_RUNS, MOST_RUNS = 3, 3, 50
 
 
@@ -26,7 +27,7 @@ def _time(step: Step) -> float:
 def measure(step: Step) -> dict[str, float]:
     first = _time(step)
     warm_ups: list[float] = []
-    while len(warm_ups) < WARM_UPS and sum(warm_ups) < SECONDS:
+    while (len(warm_ups) < WARM_UPS or sum(warm_ups) < CLOCK_SECONDS) and sum(warm_ups) < SECONDS:
         warm_ups.append(_time(step))
     runs: list[float] = []
     while len(runs) < FEWEST_RUNS or (len(runs) < MOST_RUNS and sum(runs) < SECONDS):
