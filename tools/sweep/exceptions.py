@@ -53,8 +53,6 @@ OUT_OF_SCOPE = {
 KNOWN: list[tuple[str, str, str, str]] = [
     ("special.bessel_* special.airy_ai", "float64", "*", "The CPU's have 6 to 8 right digits; Keel's have 13 or more."),
     ("sort msort mode topk", "*float16", "gradients", "The CPU's sort is not stable, so it picks others among equals."),
-    ("topk kthvalue *median", "*float16", "gradients", "Any of several equal elements may be chosen."),
-    ("masked_fill", "*", "errors", "A complex value on the device is not read back to see if it fits an integer."),
     ("narrow_copy", "*", "errors", "A bad dimension is an IndexError, as on CUDA."),
     ("narrow_copy *.avg_pool3d", "*", "out", "The CPU ignores the strides of `out`; Keel keeps to them."),
     ("addbmm", "*", "inplace", "The CPU resizes a tensor that is too small for the result; Keel raises."),
@@ -68,8 +66,6 @@ KNOWN: list[tuple[str, str, str, str]] = [
     ),
     ("*.hardsigmoid", "float64", "gradients", "The CPU rounds its slope of 1/6 to float32."),
     ("matrix_exp", "float16", "*", "The samples overflow, on the CPU too."),
-    ("logcumsumexp", "complex*", "*", "The imaginary part may differ by a multiple of 2π."),
-    ("special.bessel_* special.airy_ai", "float64", "*", "The CPU's own error, against mpmath, is as much as 3e-6."),
     ("linalg.eig linalg.eigvals linalg.ldl_*", "*", "*", "It has no kernel, and falls back to the CPU."),
 ]
 
