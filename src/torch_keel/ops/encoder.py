@@ -73,7 +73,7 @@ def multi_head_attention(
 def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     projections, (gelu, norm_first, epsilon) = rest[:4], rest[4:7]
     norms, (up, up_bias, down, down_bias) = (rest[7:9], rest[9:11]), rest[11:15]
-    options = dict(zip(("mask", "mask_type"), rest[15:]), need_weights=False)
+    options: dict[str, Any] = dict(zip(("mask", "mask_type"), rest[15:]), need_weights=False)
 
     def attend(x: Tensor) -> Tensor:
         return multi_head_attention(x, x, x, width, heads, *projections, **options)[0]
