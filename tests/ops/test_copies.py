@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from harness import same_as_cpu
+from torch_keel.runtime import transfers
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128]
@@ -28,6 +29,13 @@ def test_halves_round_to_even_at_every_edge(dtype):
 def test_copies_keep_every_bit():
     bits = torch.randint(-(2**31), 2**31, (50, 60), dtype=torch.int32)
     assert bits.view(torch.float32).to("keel").t().contiguous().cpu().view(torch.int32).equal(bits.t())
+
+
+def test_a_large_transfer_is_shared_among_threads(monkeypatch):
+    monkeypatch.setattr(transfers, "_COPIERS", 3)
+    monkeypatch.setattr(transfers, "_WORTH_SHARING", 1000)
+    x = torch.randint(256, (5_000_011,), dtype=torch.uint8)
+    assert x.to("keel").cpu().equal(x)
 
 
 def test_layouts():

@@ -58,7 +58,7 @@ def limits_of(adapter: Adapter) -> Limits:
         ordinary_rate=ordinary_rate,
         slice_seconds=Limits.slice_seconds / (1 + target.emulated),  # its speed swings with the machine's load
         worth_submitting=0.05 if target.emulated else Limits.worth_submitting,  # it competes with the host for cores
-        staging_bytes=min(32 * MiB, largest // 2),
+        staging_bytes=min((64 if adapter.kind == "discrete" else 32) * MiB, largest // 2),
         argument_bytes=min(4 * MiB, largest // 2),
         checked=settings.checked,
     )

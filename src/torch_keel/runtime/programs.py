@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -63,7 +64,8 @@ class Programs:
         return len(self._built) >= self._limits.most_programs
 
     def build(self, programs: list[Program], driver: Driver) -> None:
-        if len(programs) < 2 or self._limits.target.emulated:  # a software driver compiles at the first run
+        # A software driver compiles at the first run, and a pool takes no work at exit.
+        if len(programs) < 2 or self._limits.target.emulated or not threading.main_thread().is_alive():
             for program in programs:
                 self._build(program, driver)
             return

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from torch_keel.runtime.storage import Storage
@@ -13,7 +16,10 @@ from torch_keel.runtime.stream import COPY_RATE, Stream
 _move_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
 )
-_PIECES = 16  # to a ring
+_PIECES = 8  # to a ring; a download needs at least six
+_COPIERS = max(1, min(4, (os.cpu_count() or 1) // 2))
+_WORTH_SHARING = 2**21
+_helpers = ThreadPoolExecutor(4, "keel-copy")  # it starts no thread until it is used
 
 
 class Range(NamedTuple):
@@ -33,7 +39,15 @@ class _Upload(NamedTuple):
 
 
 def _move(target: int, source: int, size: int) -> None:
+    """One core copies far more slowly than the bus carries, so a large piece is shared out."""
+    part, jobs = size // _COPIERS, []
+    shared = size >= _WORTH_SHARING and threading.main_thread().is_alive()  # a pool takes no work at exit
+    for _ in range(_COPIERS - 1 if shared else 0):
+        size -= part
+        jobs.append(_helpers.submit(ctypes.memmove, target + size, source + size, part))
     (_move_holding_gil if size < 2**16 else ctypes.memmove)(target, source, size)
+    for job in jobs:
+        job.result()
 
 
 def _pieces(stream: Stream, ranges: Iterable[Range]) -> Iterator[tuple[Storage, Any, int, int, int]]:
