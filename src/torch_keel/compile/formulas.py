@@ -31,9 +31,13 @@ class Stored:
     def __call__(self, x: Any) -> Any:
         if getattr(x, "op", None) in ("add", "sub", "mul", "div") and x.type.is_float:
             x.detail = True  # exact: the driver must not contract or reassociate it with the next op
-        if self.read is self.written:
+        if self.read is self.written and self.written is not k.float16:
             return k.rounded(x, self.read)
-        return decode(encode([x], self.written), self.read, 1)[0]
+        words = encode([x], self.written)
+        if self.written is k.float16:
+            # NVIDIA's compiler sees through the conversions and contracts the halves. It cannot know this zero.
+            words = [words[0] | k.cast(k.group_id() < 0, k.u32)]
+        return decode(words, self.read, 1)[0]
 
 
 @dataclass(frozen=True)

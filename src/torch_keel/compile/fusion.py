@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -11,8 +10,8 @@ from dataclasses import replace
 from torch_keel.compile.capture import Capture
 from torch_keel.compile.formulas import Body, place
 from torch_keel.compile.hosts import MAP, Host
-from torch_keel.compile.jobs import Job, jobs_of, mapped, shifted
-from torch_keel.kernels.elementwise import VECTOR_FROM, is_copy
+from torch_keel.compile.jobs import Job, jobs_of
+from torch_keel.kernels.elementwise import VECTOR_FROM
 from torch_keel.runtime.view import View
 
 _CHEAP = 24  # the cost of an element that may be computed again for each use
@@ -201,43 +200,6 @@ class _Fuser:
         return jobs_of(plan, unit.ops, lambda tree: tree)
 
 
-def _copied(job: Job, capture: Capture) -> tuple[int, int] | None:
-    """The target and the source, if the job copies the whole of one buffer to another, byte for byte."""
-    host = Host.of(job) if job.builder and is_copy(job.arguments.get("function")) else None
-    if host is None or not host.loads:
-        return None
-    target, source = host.tail.outputs[0], host.loads[0]
-    alike = target.element is source.element and place(target)[1:] == place(source)[1:] and not target.offset
-    whole = target.is_dense and target.span == capture.sizes[target.slot] == capture.sizes[source.slot]
-    return (target.slot, source.slot) if alike and whole and target.misalignment == source.misalignment else None
-
-
-def _renamed(old: int, new: int, view: View) -> View:
-    return shifted(view, new, 0) if view.slot == old else view
-
-
-def _in_place(capture: Capture, kept: Collection[int]) -> list[Job]:
-    """A functional graph changes an input by copying it, changing the copy and copying that back. This undoes it."""
-    jobs: dict[int, Job] = dict(enumerate(capture.jobs))
-    users = defaultdict(list)
-    for position, job in jobs.items():
-        for slot in job.slots:
-            users[slot].append(position)
-    for last in list(jobs):
-        given, spare = (_copied(jobs[last], capture) if last in jobs else None) or (0, 0)
-        if not given < len(capture.inputs) <= spare or spare in kept or users[spare][-1] != last:
-            continue
-        first = users[spare][0]
-        if first not in jobs or _copied(jobs[first], capture) != (spare, given):
-            continue
-        if [position for position in users[given] if position >= first] == [first, last]:
-            del jobs[first], jobs[last]
-            for position in set(users[spare]) & jobs.keys():
-                rename = functools.partial(_renamed, spare, given)
-                jobs[position] = jobs[position].moved(functools.partial(mapped, on_view=rename))
-    return list(jobs.values())
-
-
-def fuse(capture: Capture, kept: Collection[int], mortal: Collection[int]) -> list[Job]:
+def fuse(capture: Capture, jobs: list[Job], kept: Collection[int], mortal: Collection[int]) -> list[Job]:
     """`kept` are the buffers that results lie in, and `mortal` the inputs that die with their last use."""
-    return _Fuser(capture, _in_place(capture, kept), kept, mortal).run()
+    return _Fuser(capture, jobs, kept, mortal).run()

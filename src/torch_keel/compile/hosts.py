@@ -19,6 +19,9 @@ from torch_keel.runtime.view import View
 
 _MOST_TERMS = 96  # about half of them only round
 _MOST_INPUTS = 48  # views and numbers
+# A product keeps few invocations at work, so a heavy tail, such as dropout, is quicker as a launch of its own once the
+# results are so many that a launch's fixed cost no longer counts.
+_LARGE_PRODUCT, _LIGHT_TAIL = 2**20, 24
 
 
 class Kind(NamedTuple):
@@ -31,7 +34,7 @@ class Kind(NamedTuple):
     most_cost: float
 
 
-MAP = Kind("function", "inputs", False, 12, 768)
+MAP = Kind("function", "inputs", False, 16, 1280)
 _ROWS = Kind("final", None, True, 7, 128)
 _KINDS: dict[Any, Kind] = {
     elementwise: MAP,
@@ -105,9 +108,10 @@ class Host:
     @property
     def is_within_bounds(self) -> bool:
         bodies = [body for body in (self.head, self.tail) if body]
+        is_large_product = self.job.builder is product and self.tail.outputs[0].numel >= _LARGE_PRODUCT
         return (
             len(self.loads) + len(self.tail.outputs) <= self.kind.most_views
-            and sum(body.cost for body in bodies) <= self.kind.most_cost
+            and sum(body.cost for body in bodies) <= (_LIGHT_TAIL if is_large_product else self.kind.most_cost)
             and sum(len(body.terms) for body in bodies) <= _MOST_TERMS
             and sum(len(body.inputs) for body in bodies) <= _MOST_INPUTS
             and (self.head is None or any(map(_distinct, self.head.inputs)))

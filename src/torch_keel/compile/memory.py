@@ -1,7 +1,7 @@
 """The memory plan: cuts the jobs into parts, and lets the buffers within a part share memory.
 
 A part is one plan, which takes all its memory when it starts and frees its inputs when it ends. Parts are as long as
-they can be without needing more memory than eager mode does at its peak.
+they can be without needing more memory than the jobs would at their peak if each ran alone, as in eager mode.
 """
 
 from __future__ import annotations

@@ -19,6 +19,7 @@ from torch_keel.compile import memory
 from torch_keel.compile.capture import Capture
 from torch_keel.compile.fusion import fuse
 from torch_keel.compile.jobs import Job, mapped, shifted
+from torch_keel.compile.mutations import in_place
 from torch_keel.ops import generators, tensors
 from torch_keel.ops.maker import maker
 from torch_keel.runtime.plan import Plan
@@ -44,12 +45,12 @@ def _name(job: Job) -> str:
     return "+".join(ops if len(ops) <= _MOST_NAMED else [*ops[: _MOST_NAMED - 1], f"{len(ops) - _MOST_NAMED + 1} more"])
 
 
-def _fused(capture: Capture, kept: Collection[int], mortal: Collection[int]) -> list[Job]:
+def _fused(capture: Capture, jobs: list[Job], kept: Collection[int], mortal: Collection[int]) -> list[Job]:
     try:
-        return fuse(capture, kept, mortal)
+        return fuse(capture, jobs, kept, mortal)
     except (k.UnsupportedError, k.KernelError) as error:  # each op's own kernel has been traced, so those will do
         warnings.warn(f"torch.compile: Keel runs a graph without fusion, since {error}", stacklevel=1)
-        return capture.jobs
+        return jobs
 
 
 def _layout(x: Tensor) -> tuple[Any, ...]:
@@ -78,10 +79,11 @@ class Segment:
         kept = {slot for slot, _ in found}
         self._recipes = [self._recipe(capture, result) for result in results]
 
-        eager_peak = memory.Lives(capture, capture.jobs, kept, mortal).peak()
-        jobs = _fused(capture, kept, mortal) if settings.fusion else capture.jobs
+        unfused = in_place(capture, kept)
+        jobs = _fused(capture, unfused, kept, mortal) if settings.fusion else unfused
         lives = memory.Lives(capture, jobs, kept, mortal)
-        self._parts = [self._part(capture, jobs, lives, each) for each in memory.cut(capture, lives, eager_peak)]
+        peak = min(lives.peak(), memory.Lives(capture, unfused, kept, mortal).peak())
+        self._parts = [self._part(capture, jobs, lives, each) for each in memory.cut(capture, lives, peak)]
         self._sizes = capture.sizes
         self._written = sorted({slot for job in jobs for slot in job.writes if slot < self._inputs})
         del self._holders
