@@ -178,7 +178,7 @@ class Stream:
         while self.in_flight and self._ahead > _BUDGETS_IN_FLIGHT * self.pace.budget:
             self.wait_oldest()
         self._begin()
-        if self.submitted % 16 == 1:
+        if self.submitted % 4 == 1:
             interrupts.install()
 
     def poll(self) -> None:
