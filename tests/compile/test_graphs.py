@@ -11,6 +11,7 @@ import programs
 from compiled import launches, peak_memory, same_as_eager
 from harness import to_keel
 from torch_keel.compile import graph
+from torch_keel.runtime.settings import settings
 
 
 @pytest.fixture
@@ -118,6 +119,17 @@ def test_unknown_ops_and_those_that_need_the_host_run_eagerly_inside_the_graph(n
         compiled = same_as_eager(function, torch.randn(4, 3))
         assert {"abs+add", "add+relu"} <= set(launches(compiled, torch.randn(4, 3) * 9))
     assert notes("index.Tensor runs eagerly") == 1
+
+
+def test_an_op_that_falls_back_obeys_the_setting_and_is_counted_once(monkeypatch):
+    compiled, x = torch.compile(lambda x: torch.linalg.eigvals(x + 1).real * 2), torch.eye(2).to("keel")
+    monkeypatch.setattr(settings, "fallback", "allow")
+    before = sum(torch.keel.fallbacks().values())
+    assert compiled(x).sum().item() == pytest.approx(8)
+    assert sum(torch.keel.fallbacks().values()) == before + 1
+    monkeypatch.setattr(settings, "fallback", "error")
+    with pytest.raises(RuntimeError, match="fallback"):
+        compiled(x)
 
 
 def test_results_that_are_views_of_inputs_or_of_each_other():

@@ -55,6 +55,8 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
     device = _common_device(name, values)
     if op.is_view:
         raise NotImplementedError(f"{name}: {reason}, and a view cannot come from the CPU fallback.")
+    if generators.thread.stand_in:  # a graph is being captured: the op will be run, and counted, eagerly
+        raise RuntimeError("it runs on the CPU")
     _permit(name, reason)
 
     outs = [key for key in values if schema[key].is_out]
