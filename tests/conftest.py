@@ -5,6 +5,7 @@
 
 import os
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -23,6 +24,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:Keel is using a software driver")
     os.environ["KEEL_FALLBACK"] = "error"  # for child processes too
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     settings.set("fallback", "error")
     settings.set("autotune", False)
     devices.configure = harness.LIMITS[config.getoption("--limits")]

@@ -28,6 +28,7 @@ def run(source, **variables):
 def test_interrupts_forks_and_exit_with_work_in_flight():
     said = run("""
         import os, random, signal, threading
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         x = torch.zeros(300, device="keel")
         (x + 1).sum().item()
         for turn in range(150):
