@@ -103,7 +103,7 @@ class Rig:
         self.always_lose, self.reads_pushes = False, True
         # As a software device, which is reopened with no pause: its losses harm nothing.
         adapter = replace(devices.adapters()[0], kind="software")
-        limits = {"slice_seconds": 0.1} | limits
+        limits = {"slice_seconds": 0.1, "batches": 3} | limits
         limits = replace(limits_of(adapter), staging_bytes=MiB // 4, argument_bytes=MiB // 16, checked=False, **limits)
         self.device = Device(0, adapter, limits, lambda adapter, cached: SmallDriver(self, adapter, cached))
 

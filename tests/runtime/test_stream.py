@@ -106,10 +106,11 @@ def test_a_long_run_makes_no_new_objects_and_bounds_its_work_in_flight():
     with rig() as r:
         r.reads_pushes = False
         storage, plan, stream = r.put(np.zeros(64)), r.plan(64), r.device._link.stream
+        objects = r.objects
         for _ in range(20_000):
             storage, old = r.add_one(storage, plan=plan), storage
             r.device.discard(old)
-        assert r.objects <= 32 + 4 and len(stream.in_flight) <= 32
+        assert r.objects == objects and len(stream.in_flight) <= 3
         assert r.get(storage)[0] == 20_000
 
 

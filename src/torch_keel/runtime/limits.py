@@ -28,6 +28,7 @@ class Limits:
     worth_submitting: float = 1e-4  # seconds of work: about what a submission costs from end to end
     staging_bytes: int = 32 * MiB
     argument_bytes: int = 4 * MiB
+    batches: int = 32  # submissions in flight; their driver objects are all made at the start
     most_programs: int = 4096
     checked: bool = False
     always_wide: bool = False

@@ -22,7 +22,6 @@ from torch_keel.runtime.storage import Storage
 from torch_keel.vulkan.driver import Driver
 from torch_keel.vulkan.errors import DriverMemoryError
 
-_BATCHES = 32
 _BUDGETS_IN_FLIGHT = 4
 _STEADY_SECONDS = 1.2e-3
 _SPIN_SECONDS = 2e-3  # waking from a sleep takes longer than a small kernel does
@@ -44,7 +43,7 @@ class Moment:
 class Stream:
     def __init__(self, driver: Driver, limits: Limits, pace: Pace, faults: Faults, counts: Counter[str]) -> None:
         self._driver, self._limits, self.pace, self._faults, self._counts = driver, limits, pace, faults, counts
-        reports = _BATCHES * MOST_LAUNCHES * FAULT_BYTES
+        reports = limits.batches * MOST_LAUNCHES * FAULT_BYTES
         most = 1 << max(20, (driver.headroom(driver.heap("host")) // 16).bit_length() - 1)  # of a small heap
         staging, arguments = min(limits.staging_bytes, most), min(limits.argument_bytes, most)
         self.staging = Ring(driver.allocate(staging + reports, "host"), staging)
@@ -54,8 +53,8 @@ class Stream:
             self.arguments = Ring(driver.allocate(arguments, "host"), arguments)
         self.has_clock = "timestamps" in driver.adapter.features
         self.in_flight: deque[Batch] = deque()
-        self._idle: list[Batch] = []
-        self._made = 0
+        places = range(staging, staging + reports, MOST_LAUNCHES * FAULT_BYTES)
+        self._idle = [Batch(driver.commands(STAMPS), faults_at) for faults_at in places]
         self.submitted = self.ended = 0  # counts of submissions
         self.epoch = self._copy_epoch = 1
         self.copying = False  # a copy has been recorded since the last full barrier
@@ -80,10 +79,6 @@ class Stream:
         self.copying = False
 
     def _begin(self) -> None:
-        if not self._idle and self._made < _BATCHES:
-            faults_at = self.staging.size + self._made * MOST_LAUNCHES * FAULT_BYTES
-            self._idle.append(Batch(self._driver.commands(STAMPS), faults_at))
-            self._made += 1
         if not self._idle:
             self.wait_oldest()
         self.batch = batch = self._idle.pop()
