@@ -65,7 +65,7 @@ class Connection:
         self.stream.journal_position = self.stream.batch.journal_position = 0
         return Journal(copies, time.perf_counter() - started)
 
-    def restore(self, journal: Journal, suspect: int, caution: float) -> None:
+    def restore(self, device: Any, journal: Journal, suspect: int, caution: float) -> None:
         """Repeats the journal on a new device. From event `suspect` on, submissions are cut smaller."""
         stream = self.stream
         stream.hurry = False
@@ -75,8 +75,8 @@ class Connection:
         stream.synchronize()
         for storage, _, cause in journal.snapshot:
             self._faults.spoil(storage, cause)
-        for position, (name, *args) in enumerate(journal.events):
-            if position == suspect:
+        for position, name, args in journal.calls(device):
+            if position >= suspect and stream.pace.caution != caution:
                 stream.submit()
                 stream.pace.caution = caution
                 stream.new_era()

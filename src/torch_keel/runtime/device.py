@@ -168,15 +168,16 @@ class Device:
                 self._warn_of_spill()
 
     def _collect(self, link: Connection) -> None:
-        dead, journal = self.dead, self._journal
+        dead, freed = self.dead, []
         while dead:
             lease = dead.popleft()
             storage = by_number.pop(lease.number)
             storage.lease = None
             spare_numbers.append(lease.number)
             link.free(storage)
-            if journal:
-                journal.events.append(("free", storage))
+            freed.append(storage)
+        if self._journal:
+            self._journal.note("free", *freed)
 
     def _journalled(self, link: Connection, action: Callable[..., Any], args: Any, event: str | None) -> Any:
         if not settings.recover:
@@ -190,8 +191,7 @@ class Device:
         result = action(link, *args)
         if event:
             self._losses.caution = 1.0
-            journal.events.append((event, *args))
-            journal.uploaded += len(args[-1]) if event == "write" else 0
+            journal.note(event, *args)
         return result
 
     # Opening and losing
@@ -207,7 +207,7 @@ class Device:
         if self._journal:
             self._losses.restoring = True
             try:
-                link.restore(self._journal, self._losses.suspect, self._losses.caution)
+                link.restore(self, self._journal, self._losses.suspect, self._losses.caution)
             except NoRoomError as error:
                 self._losses.give_up()
                 raise DriverError("the new device has less memory than the one that was lost") from error
