@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from harness import same_as_cpu
-from torch_keel.ops import vision
+from torch_keel.ops.nn import vision
 
 
 def random_boxes(count):

@@ -6,28 +6,6 @@ from dataclasses import dataclass
 
 KINDS = ("discrete", "integrated", "virtual", "other", "software")  # best first
 
-OPTIONAL_FEATURES = frozenset(
-    {
-        "float16",
-        "float64",
-        "float_atomics",
-        "int64_atomics",
-        "subgroups",
-        "pinned_subgroups",
-        "matrices",
-        "bfloat16_matrices",
-        "memory_budget",
-        "timestamps",
-        "statistics",
-        "special_values16",
-        "special_values32",
-        "special_values64",
-        "round_even16",
-        "round_even32",
-        "round_even64",
-    }
-)
-
 
 @dataclass(frozen=True)
 class Adapter:
@@ -37,10 +15,9 @@ class Adapter:
     driver: str
     api_version: str
     uuid: str
-    vendor_id: int
     missing: tuple[str, ...] = ()  # required features that it lacks
     memory: int = 0
-    features: frozenset[str] = frozenset()
+    features: frozenset[str] = frozenset()  # optional ones, named in `instance`
     subgroup_size: int = 1
     cores: int = 0  # multiprocessors or compute units, where the driver says
     shared_memory: int = 16384

@@ -28,7 +28,6 @@ def _declarations() -> Any:
 
 ffi = _declarations()
 
-NOT_READY, TIMEOUT, INCOMPLETE = 1, 2, 5
 _FAILURES: dict[int, tuple[str, type[DriverError]]] = {
     -1: ("VK_ERROR_OUT_OF_HOST_MEMORY", DriverMemoryError),
     -2: ("VK_ERROR_OUT_OF_DEVICE_MEMORY", DriverMemoryError),

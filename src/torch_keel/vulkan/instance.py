@@ -137,7 +137,7 @@ class Instance:
         name, kind, version = api.text(basic.deviceName), _KINDS.get(basic.deviceType, "other"), basic.apiVersion
         api_version = f"{version >> 22 & 0x7F}.{version >> 12 & 0x3FF}.{version & 0xFFF}"
         if version < _VERSION_1_2:
-            return Adapter(position, name, kind, "unknown", api_version, "", basic.vendorID, ("Vulkan 1.2",))
+            return Adapter(position, name, kind, "unknown", api_version, "", ("Vulkan 1.2",))
 
         offered = extensions(physical)
         known = {key: flags for key, (needs, flags) in (REQUIRED | OPTIONAL).items() if not needs or needs in offered}
@@ -189,7 +189,6 @@ class Instance:
             driver=f"{api.text(v12.driverName)} {api.text(v12.driverInfo)}".strip(),
             api_version=api_version,
             uuid=bytes(v11.deviceUUID).hex(),
-            vendor_id=basic.vendorID,
             missing=tuple(missing),
             memory=max((heap.size for heap in heaps if heap.flags & 1), default=0),
             features=frozenset(features),

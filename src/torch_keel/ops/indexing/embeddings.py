@@ -13,8 +13,8 @@ from torch_keel.kernels.reducers import average
 from torch_keel.kernels.scatter import accumulate, store
 from torch_keel.ops.indexing.checks import must_repeat, rehearse
 from torch_keel.ops.planning import planned
+from torch_keel.ops.reducing.statistics import vector_norm
 from torch_keel.ops.registry import direct
-from torch_keel.ops.statistics import vector_norm
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 

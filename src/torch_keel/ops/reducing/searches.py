@@ -15,7 +15,7 @@ from torch_keel.ops import inference
 from torch_keel.ops.dtypes import element_of
 from torch_keel.ops.indexing.checks import rehearse
 from torch_keel.ops.planning import planned
-from torch_keel.ops.sorting import sort
+from torch_keel.ops.reducing.sorting import sort
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch_keel import lang as k
 from torch_keel.kernels.reduce import reduce
 from torch_keel.kernels.reducers import Sum
+from torch_keel.ops.nn.pointwise_losses import MEAN, NONE
 from torch_keel.ops.planning import operation
-from torch_keel.ops.pointwise_losses import MEAN, NONE
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View

@@ -7,10 +7,10 @@ from typing import Any
 from torch_keel import lang as k
 from torch_keel.kernels import pooling as kernels
 from torch_keel.kernels.convolution import Window
-from torch_keel.ops.convolution import per_axis
 from torch_keel.ops.layouts import like_input
+from torch_keel.ops.nn.convolution import per_axis
+from torch_keel.ops.nn.softmax import require_float
 from torch_keel.ops.planning import planned
-from torch_keel.ops.softmax import require_float
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 

@@ -14,7 +14,7 @@ from torch_keel.ops import inference
 from torch_keel.ops.dtypes import element_of
 from torch_keel.ops.layouts import wrap_axis
 from torch_keel.ops.planning import planned
-from torch_keel.ops.reductions import rounding
+from torch_keel.ops.reducing.reductions import rounding
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 

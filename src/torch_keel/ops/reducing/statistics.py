@@ -15,7 +15,7 @@ from torch_keel.kernels.reducers import Extreme, Moments, Sum, inner
 from torch_keel.lang import maths
 from torch_keel.ops import inference
 from torch_keel.ops.planning import planned
-from torch_keel.ops.reductions import axes_of, length_of, reduced_shape, results_for
+from torch_keel.ops.reducing.reductions import axes_of, length_of, reduced_shape, results_for
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 

@@ -9,8 +9,8 @@ import torch
 
 from torch_keel.kernels.elementwise import reshaped
 from torch_keel.kernels.unfolding import Sliding, fold_back, unfold
-from torch_keel.ops.images import batched, result_shape
 from torch_keel.ops.layouts import wrap_axis
+from torch_keel.ops.nn.images import batched, result_shape
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View

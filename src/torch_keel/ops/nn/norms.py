@@ -13,8 +13,8 @@ from torch_keel.kernels import norms as kernels
 from torch_keel.kernels.elementwise import copy, reshaped
 from torch_keel.ops.dtypes import DTYPES
 from torch_keel.ops.layouts import like_input
+from torch_keel.ops.nn.softmax import require_float
 from torch_keel.ops.planning import planned
-from torch_keel.ops.softmax import require_float
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 

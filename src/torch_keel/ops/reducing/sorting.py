@@ -20,7 +20,7 @@ from torch_keel.ops import inference, routes
 from torch_keel.ops.indexing.checks import with_axis
 from torch_keel.ops.layouts import preserved_strides, wrap_axis
 from torch_keel.ops.planning import planned
-from torch_keel.ops.reductions import reduced_shape
+from torch_keel.ops.reducing.reductions import reduced_shape
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View

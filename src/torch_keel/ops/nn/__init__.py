@@ -1,0 +1,1 @@
+"""Layers and losses: what `torch.nn` calls."""
