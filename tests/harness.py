@@ -28,10 +28,6 @@ def _bare(adapter):
     return _checked(replace(adapter, features=frozenset(), matrix_shapes=(), **least))
 
 
-def _without_float64(adapter):
-    return _checked(replace(adapter, features=adapter.features - {"float64"}))
-
-
 def _as_gpu(adapter):
     """The variants that a large GPU gets."""
     adapter, limits = _checked(adapter)
@@ -39,7 +35,6 @@ def _as_gpu(adapter):
 
 
 LIMITS = {"plain": devices.configure, "checked": _checked, "tiny": _tiny, "bare": _bare, "gpu": _as_gpu}
-LIMITS["no-float64"] = _without_float64
 
 
 def has(feature):

@@ -63,6 +63,8 @@ class _Emitter:
         self.built_ins: dict[int, int] = {}
         self.interface: list[int] = []
         self.loop_ends: list[int] = []
+        # Mesa 26 splits a constant 64-bit mask in two, and with 16 software lanes overruns its stack joining them.
+        self.hides_masks = target.subgroup_size == 16 and target.emulated
         # Cooperative matrices need Vulkan's memory model, under which shared memory must be marked as such.
         self.modelled = function.uses_matrices
         self.shared_access = (n.NON_PRIVATE,) if self.modelled else ()
@@ -121,6 +123,8 @@ class _Emitter:
         for node in block.nodes:
             op = node.op
             args = [m.constant(arg.detail, arg.type) if arg.op == "const" else ids[id(arg)] for arg in node.args]
+            if self.hides_masks and op in ("and", "or", "xor") and node.type.bits == 64:
+                args = [self.hidden(arg, each) if arg.op == "const" else each for arg, each in zip(node.args, args)]
             if op in _CORE:
                 result = m.code(_CORE[op][_KINDS[node.args[-1].type.kind]], m.type(node.type), *args)
             elif op in _ANY_KIND:
@@ -132,6 +136,11 @@ class _Emitter:
             if node.detail is True:
                 m.put("decorations", "Decorate", result, n.NO_CONTRACTION)
             ids[id(node)] = result
+
+    def hidden(self, constant: ir.Node, value: int) -> int:
+        """The constant plus a zero that the compiler cannot see."""
+        zero = self.typed("UConvert", unsigned(constant.type), self.built_in(n.GROUP_ID, 2))
+        return self.typed("IAdd", constant.type, value, zero)
 
     def extended(self, name: str, type_: Type, *args: int) -> int:
         return self.module.code("ExtInst", self.module.type(type_), self.glsl, n.EXTENDED[name], *args)
