@@ -31,7 +31,7 @@ def _bare(adapter):
 def _as_gpu(adapter):
     """The variants that a large GPU gets."""
     adapter, limits = _checked(adapter)
-    return adapter, replace(limits, target=replace(limits.target, emulated=False, parallel=128))
+    return adapter, replace(limits, target=replace(limits.target, emulated=False, parallel=128, registers=255))
 
 
 LIMITS = {"plain": devices.configure, "checked": _checked, "tiny": _tiny, "bare": _bare, "gpu": _as_gpu}

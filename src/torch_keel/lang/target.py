@@ -30,6 +30,7 @@ class Target:
     matrix_shapes: tuple[tuple[int, int, int], ...] = ()
     page_bits: int = 26
     parallel: int = 128  # about how many workgroups run at once
+    registers: int = 128  # that an invocation can have without spilling
     emulated: bool = False  # a software driver: compiling is slow and barriers are dear, so unroll little
 
     def group_size(self, wanted: int = 256) -> int:

@@ -9,6 +9,7 @@ from torch_keel.runtime.settings import settings
 from torch_keel.vulkan.adapter import Adapter
 
 MiB = 2**20
+_NVIDIA = 0x10DE
 
 # By kind of device: workgroups that run at once; seconds for a unit of cost before a kernel is measured, which errs
 # far on the slow side; and seconds for a unit in an ordinary kernel.
@@ -48,6 +49,7 @@ def limits_of(adapter: Adapter) -> Limits:
         matrix_shapes=adapter.matrix_shapes,
         page_bits=min(26, largest.bit_length() - 3),
         parallel=adapter.cores or parallel,
+        registers=255 if adapter.vendor == _NVIDIA else Target.registers,
         emulated=adapter.kind == "software",
     )
     return Limits(

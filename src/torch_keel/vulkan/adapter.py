@@ -19,6 +19,7 @@ class Adapter:
     memory: int = 0
     features: frozenset[str] = frozenset()  # optional ones, named in `instance`
     subgroup_size: int = 1
+    vendor: int = 0  # its PCI number
     cores: int = 0  # multiprocessors or compute units, where the driver says
     shared_memory: int = 16384
     max_invocations: int = 128

@@ -193,6 +193,7 @@ class Instance:
             memory=max((heap.size for heap in heaps if heap.flags & 1), default=0),
             features=frozenset(features),
             subgroup_size=subgroup_size if "subgroups" in features else 1,
+            vendor=basic.vendorID,
             cores=nvidia.shaderSMCount or amd.activeComputeUnitCount,
             shared_memory=limits.maxComputeSharedMemorySize,
             max_invocations=min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]),

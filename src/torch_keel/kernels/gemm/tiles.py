@@ -6,6 +6,7 @@ from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.gemm import registers, tensor_cores
+from torch_keel.kernels.gemm.operands import Matrix
 from torch_keel.kernels.gemm.schedule import Tile
 from torch_keel.kernels.layout import ceil_div
 
@@ -56,6 +57,9 @@ def _fitting(target: k.Target, left: Any, right: Any) -> dict[Tile, float]:
         tiles = {t: s for t, s in tiles.items() if tensor_cores.shared_bytes(t, left, right) <= target.shared_memory}
     else:
         tiles = _LARGE_NUMBERS if type_.bits > 32 else _EMULATED if target.emulated else _IN_REGISTERS
+        if not target.emulated and not all(isinstance(x, Matrix) and x.width > 1 for x in (left, right)):
+            # Gathering an operand takes many addresses and masks, and they need registers beside the sums.
+            tiles = {t: s for t, s in tiles.items() if 3 * t.own_rows * t.own_columns <= target.registers}
         tiles = {t: s for t, s in tiles.items() if registers.shared_bytes(t, type_) <= target.shared_memory}
     return {tile: speed for tile, speed in tiles.items() if tile.size(target) <= target.max_invocations}
 
