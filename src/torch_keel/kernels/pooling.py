@@ -11,21 +11,16 @@ from torch_keel import lang as k
 from torch_keel.kernels.convolution.window import Window, within
 from torch_keel.kernels.layout import Strided, ceil_div, divisors, unravel
 from torch_keel.kernels.reduce import fold
-from torch_keel.kernels.reducers import Reducer, State, Sum, extreme_value
+from torch_keel.kernels.reducers import ArgExtreme, State, Sum
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View, positions
 
 
 @dataclass(frozen=True)
-class _Winner(Reducer):
+class _Winner(ArgExtreme):
     """The largest value and its index. As on the CPU, the first of equals wins, but the last NaN."""
 
-    @property
-    def state(self) -> tuple[k.Type, ...]:
-        return self.type, k.i64
-
-    def identity(self) -> State:
-        return extreme_value(self.type, False), extreme_value(k.i64, True)
+    largest: bool = True
 
     def start(self, item: Any, position: Any) -> State:
         return item[0], k.cast(item[1], k.i64)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_keel.ops.tensors import OFFSET_BITS, wrap
-from torch_keel.runtime.storage import Lease, Storage, by_number, new_number
+from torch_keel.runtime.storage import Storage, new_number, tie
 
 _OTHER_DEVICE = 12  # kDLExtDev, which PyTorch reads as the custom device
 _DLPACK_CODES = {torch.int32: 0, torch.int64: 0, torch.uint8: 1, torch.bfloat16: 4, torch.bool: 6}
@@ -51,9 +51,7 @@ class _Maker:
         _fill_header(header, 0, number << OFFSET_BITS, self._fields)
         tensor: Tensor = _from_dlpack(_new_capsule(header, _CAPSULE_NAME, None))
         _headers.append(header)
-        storage.lease = tie = Lease(_storage_of(tensor), storage.device.dead.append)
-        tie.number = number
-        by_number[number] = storage
+        tie(storage, _storage_of(tensor), number)
         return tensor
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_keel.runtime import devices, errors
-from torch_keel.runtime.storage import Lease, Storage, by_number, new_number
+from torch_keel.runtime.storage import Storage, by_number, new_number, tie
 
 NAME = torch._C._get_privateuse1_backend_name()
 OFFSET_BITS = 38
@@ -66,9 +66,7 @@ def lease(storage: Storage) -> torch.UntypedStorage:
     """PyTorch's handle for a storage, which is freed when the handle dies."""
     device, number = storage.device, new_number()
     handle = _construct(number << OFFSET_BITS, torch_device(device.index), storage.nbytes)
-    storage.lease = tie = Lease(handle, device.dead.append)
-    tie.number = number
-    by_number[number] = storage
+    tie(storage, handle, number)
     return handle  # type: ignore[no-any-return]
 
 

@@ -58,13 +58,11 @@ class Ring:
 
     def take(self, size: int) -> int | None:
         size = -(-size // 256) * 256
-        if self.head == self.tail:
-            self.head = self.tail = -(-self.head // self.size) * self.size if self._wraps(size) else self.head
-        start = -(-self.head // self.size) * self.size if self._wraps(size) else self.head
+        wraps = self.head % self.size + size > self.size
+        start = -(-self.head // self.size) * self.size if wraps else self.head
+        if self.head == self.tail:  # empty, so the skipped end holds nothing
+            self.head = self.tail = start
         if start + size - self.tail > self.size:
             return None
         self.head = start + size
         return start % self.size
-
-    def _wraps(self, size: int) -> bool:
-        return self.head % self.size + size > self.size

@@ -49,6 +49,13 @@ spare_numbers: list[int] = []  # reused, so that they never run out
 _fresh_numbers = itertools.count(FIRST_NUMBER)
 
 
+def tie(storage: Storage, owner: Any, number: int) -> None:
+    """The storage is found by its number until the owner dies, and is then freed."""
+    storage.lease = lease = Lease(owner, storage.device.dead.append)
+    lease.number = number
+    by_number[number] = storage
+
+
 def new_number() -> int:
     try:
         return spare_numbers.pop()
