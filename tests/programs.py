@@ -39,4 +39,5 @@ def two_devices(folder):
 
 
 def no_driver(folder):
-    return {"VK_DRIVER_FILES": str(folder / "absent.json"), "VK_ICD_FILENAMES": str(folder / "absent.json")}
+    absent = str(folder / "absent.json")
+    return {"VK_DRIVER_FILES": absent, "VK_ICD_FILENAMES": absent, "CUDA_VISIBLE_DEVICES": ""}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -32,6 +33,12 @@ class Allocation:
     memory: Any
 
 
+@functools.cache
+def _keep_drivers_loaded() -> instances.Instance:
+    """The loader unloads a driver with its last instance, and NVIDIA's can be loaded only so many times."""
+    return instances.Instance()
+
+
 class Driver:
     def __init__(self, adapter: Adapter, cached_pipelines: bytes = b"") -> None:
         self.adapter = adapter
@@ -40,6 +47,7 @@ class Driver:
         self._pipelines: set[int] = set()
         self.handle: Any = None
         self._layout = self._cache = ffi.NULL
+        _keep_drivers_loaded()
         # Its own instance, since some drivers give no new device from an instance that lost one.
         self._instance = instances.Instance()
         try:
