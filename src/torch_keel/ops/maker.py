@@ -57,6 +57,6 @@ class _Maker:
 
 def maker(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> Callable[[Storage], Tensor]:
     """For storages that are exactly as large as the layout needs."""
-    if dtype in _DLPACK_CODES and 0 not in shape:
+    if dtype in _DLPACK_CODES:
         return _Maker(shape, strides, dtype, index).make
     return partial(wrap, shape=shape, strides=strides, dtype=dtype)

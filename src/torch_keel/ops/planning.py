@@ -246,7 +246,12 @@ def _results(recipe: Any, storages: list[Storage], args: Sequence[Any], kwargs: 
         found = kwargs[first] if isinstance(first, str) else args[first]
         return found[rest[0]] if rest else found
     if kind is tuple or kind is list:
-        return kind([_results(each, storages, args, kwargs) for each in recipe])
+        results = []
+        for each in recipe:
+            results.append(
+                each.make(storages[each.slot]) if type(each) is _New else _results(each, storages, args, kwargs)
+            )
+        return kind(results)
     return recipe
 
 

@@ -62,7 +62,8 @@ class Device:
         self.name = f"keel:{index}"
         self.programs = Programs(limits)
         self.lock: Any = threading.RLock()
-        self.dead: deque[Lease] = deque()  # finalizers append here, and do nothing else
+        self.dead: deque[Lease] = deque()
+        self.bury = self.dead.append  # finalizers do this, and nothing else
         self.capture: Callable[..., Any] | None = None  # set under the lock: it gets each event in place of the GPU
         self._open_driver = open_driver
         self._cache_name = f"pipelines-{adapter.cache_key}.bin"
@@ -84,6 +85,21 @@ class Device:
 
     def run(self, plan: Plan, storages: list[Storage], offsets: list[int], late: Sequence[Any] = ()) -> None:
         """Takes a storage and a byte offset for each operand, and appends to both lists what the plan allocates."""
+        if plan.shortcut:
+            due = None
+            with self.lock:  # as `attempt` does, but only a submission can lose the device
+                link, journal = self._link, self._journal
+                usual = not self.capture and (journal or not settings.recover)
+                if usual and link and plan.shortcut_era == link.stream.era:
+                    if self.dead:
+                        self._collect(link)
+                    due = plan.shortcut(plan, storages, offsets, late)
+                    if journal and due is not None:
+                        journal.note("run", plan, storages, offsets, late)
+                    if due:
+                        self.attempt(plan.name, _submit)
+            if due is not None:
+                return interrupts.deliver() if interrupts.pending else None
         for nbytes in plan.allocations:
             storages.append(Storage(self, nbytes))
             offsets.append(0)
@@ -168,16 +184,15 @@ class Device:
                 self._warn_of_spill()
 
     def _collect(self, link: Connection) -> None:
-        dead, freed = self.dead, []
+        dead, journal = self.dead, self._journal
         while dead:
-            lease = dead.popleft()
-            storage = by_number.pop(lease.number)
+            number = dead.popleft().number
+            storage = by_number.pop(number)
             storage.lease = None
-            spare_numbers.append(lease.number)
+            spare_numbers.append(number)
             link.free(storage)
-            freed.append(storage)
-        if self._journal:
-            self._journal.note("free", *freed)
+            if journal:
+                journal.note("free", storage)
 
     def _journalled(self, link: Connection, action: Callable[..., Any], args: Any, event: str | None) -> Any:
         if not settings.recover:
@@ -315,6 +330,10 @@ class Device:
             link.stream.new_era()
 
         self.attempt("profile", change)
+
+
+def _submit(link: Connection) -> None:
+    link.stream.submit()
 
 
 def _place(link: Connection, storage: Storage) -> None:

@@ -6,8 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from torch_keel.lang.control import FAULT_BYTES
-from torch_keel.runtime import faults, shortcut
+from torch_keel.runtime import shortcut
 from torch_keel.runtime.limits import Limits
 from torch_keel.runtime.memory import Memory
 from torch_keel.runtime.pace import WORTH_TIMING
@@ -19,7 +18,6 @@ from torch_keel.vulkan.commands import Recorder
 from torch_keel.vulkan.driver import Driver
 
 _PUSHED = struct.Struct("qQ")  # for arguments in memory: the first workgroup, and their address
-_MOST_AT_ONCE = 2**30  # workgroups in a dispatch, so that a kernel numbers them in 32 bits
 _HOST_PENALTY = 64  # a discrete GPU's own memory against its bus
 _REUSE = 8  # cost for each byte from which a kernel reads its operands many times over
 
@@ -43,51 +41,19 @@ class Launcher:
         stream = self._stream
         if plan.steps:
             stream.batch.log.append((plan, storages))
-        if plan.shortcut_era == stream.era and plan.shortcut(stream, storages, offsets, late):
-            return
         for step in plan.steps:
-            if step.era != stream.era or not self._launch_quickly(step, storages, offsets, late):
+            due = step.shortcut(plan, storages, offsets, late) if step.shortcut_era == stream.era else None
+            if due:
+                stream.submit()
+            elif due is None:
                 self.launch(plan, step, storages, offsets, late)
+                if plan.runs > shortcut.HOT_RUNS and step.era == stream.era != step.shortcut_era:
+                    step.shortcut, step.shortcut_era = shortcut.of_step(plan, step, stream), stream.era
         plan.runs += 1
-        if plan.runs % shortcut.HOT_RUNS == 0 and plan.shortcut_era != stream.era:
-            if shortcut.suits(plan, stream, self._limits.max_groups):
-                plan.shortcut, plan.shortcut_era = shortcut.write(plan), stream.era
-
-    def _launch_quickly(self, step: Step, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> bool:
-        """Nearly every launch: one short dispatch of known speed, with its arguments pushed."""
-        stream, block = self._stream, step.block
-        values, epoch, depends = block.values, stream.epoch, False
-        for place, slot, offset, writes in block.regions:
-            storage = storages[slot]
-            address = storage.address
-            if address is None:
-                return False
-            values[place] = address + offsets[slot] + offset
-            if (storage.used if writes else storage.written) >= epoch:
-                depends = True
-        for place, source, convert in block.late:
-            values[place] = convert(late[source])
-        batch = stream.batch
-        commands = batch.commands
-        if depends:
-            stream.barrier() if stream.copying else commands.kernel_barrier()
-            stream.epoch = epoch = epoch + 1
-        for _, slot, _, writes in block.regions:
-            storage = storages[slot]
-            storage.used = epoch
-            if writes:
-                storage.written = epoch
-        pipeline = step.program.pipeline
-        if stream.bound is not pipeline:
-            commands.bind(pipeline)
-            stream.bound = pipeline
-        if step.groups > self._limits.max_groups:
-            self.dispatch(commands, block, values.copy(), 0, step.groups, None)
-        else:
-            commands.push(block.size, block.pack(*values))
-            commands.dispatch(step.groups, 1, 1)
-        stream.recorded(step.estimate)
-        return True
+        if plan.runs >= shortcut.HOT_RUNS and plan.shortcut_era != stream.era and plan.steps:
+            if all(step.era == stream.era for step in plan.steps):
+                whole = shortcut.of_plan(plan, stream, self._memory, storages[0].device.nothing)
+                plan.shortcut, plan.shortcut_era = whole, stream.era
 
     def launch(self, plan: Plan, step: Step, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> None:
         stream, pace = self._stream, self._stream.pace
@@ -129,10 +95,12 @@ class Launcher:
             for storage in writes:
                 storage.used = storage.written = stream.epoch
             if program.faults:
-                batch.log.append((plan, storages, program, values[-1] - stream.staging.address, step))
-                batch.may_fault = True
+                values[-1] = stream.report(plan, storages, program, step)
             elif not batch.log:
                 batch.log.append((Plan(plan.name, plan.programs, plan.limits), ()))  # names the op, should it be lost
+            if address is not None:
+                ring = stream.arguments
+                block.pack_into(ring.bytes, address - ring.address, *values)
             if stream.bound is not program.pipeline:
                 batch.commands.bind(program.pipeline)
                 stream.bound = program.pipeline
@@ -147,7 +115,7 @@ class Launcher:
             if timed and not stream.has_clock:
                 stream.submit()
             first += groups
-            if groups == step.groups and not (timed or odd or address or block.tables or program.faults):
+            if groups == step.groups and not (timed or odd) and shortcut.is_simple(plan, step):
                 step.estimate, step.era = seconds, stream.era
 
     def build(self, programs: list[Program]) -> None:
@@ -179,7 +147,7 @@ class Launcher:
         offsets: list[int],
         late: Sequence[Any],
     ) -> tuple[list[Any], int | None]:
-        """The values to push, or the address of the block in memory that holds them."""
+        """The values, and the address of the room for them if they are too many to push."""
         stream, ring = self._stream, self._stream.arguments
         parts = [block, *(table for _, table in block.tables)]
         split = {storages[slot] for part in parts for _, slot, _, _ in part.regions} if paged else set()
@@ -217,24 +185,15 @@ class Launcher:
         values = fill(block)
         for place, table in block.tables:
             values[place] = write(table.pack(*fill(table)))
-        if program.faults:
-            report = stream.batch.faults_at + stream.batch.launches * FAULT_BYTES
-            stream.staging.bytes[report : report + len(faults.CLEAR)] = faults.CLEAR
-            values[-1] = stream.staging.address + report
-        return values, write(block.pack(*values)) if program.in_memory else None
+        return values, ring.address + cursor if program.in_memory else None
 
     def dispatch(
         self, commands: Recorder, block: Block, values: list[Any], first: int, groups: int, address: int | None
     ) -> None:
-        """Any number of workgroups, as full rectangles and one last row, so that no kernel tests its number."""
-        most, end = self._limits.max_groups, first + groups
-        while first < end:
-            columns = min(end - first, most)
-            rows = min((end - first) // columns, most, _MOST_AT_ONCE // columns)
-            values[0] = first
+        for start, columns, rows in shortcut.rectangles(first, groups, self._limits.max_groups):
+            values[0] = start
             data = block.pack(*values)
             if address is not None:
-                data = _PUSHED.pack(first, address) + data[8 : block.also_pushed]
+                data = _PUSHED.pack(start, address) + data[8 : block.also_pushed]
             commands.push(len(data), data)
             commands.dispatch(columns, rows, 1)
-            first += columns * rows

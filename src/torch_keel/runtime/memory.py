@@ -23,6 +23,10 @@ _SPARE_ALLOCATIONS = 8  # of the driver's count; past a quarter of the rest, sla
 _NAN_BITS = 0xFFFFFFFF
 
 
+def block_size(nbytes: int) -> int:
+    return -(-nbytes // GRAIN) * GRAIN or GRAIN
+
+
 class NoRoomError(Exception):
     """Neither the GPU nor the host has `args[0]` bytes."""
 
@@ -78,10 +82,17 @@ class Memory:
 
     # Placing and freeing
 
+    def recent(self, size: int) -> dict[int, list[Block]]:
+        """The GPU's recently freed blocks by size, where one of this size would be."""
+        return (self._small if size <= _SMALL else self._large).recent
+
+    def is_reused_as_it_is(self, nbytes: int) -> bool:
+        return block_size(nbytes) <= self._largest and not self._checked
+
     def place(self, storage: Storage, busy: Sequence[Storage] = ()) -> None:
         """Gives a storage memory, moving others if need be; the `busy` ones last."""
-        size = -(-storage.nbytes // GRAIN) * GRAIN or GRAIN
-        recent = (self._small if size <= _SMALL else self._large).recent.get(size)
+        size = block_size(storage.nbytes)
+        recent = self.recent(size).get(size)
         if recent and size <= self._largest:
             block = recent.pop()
             block.owner, storage.blocks, storage.address = storage, [block], block.address
@@ -126,7 +137,7 @@ class Memory:
             self.allocated -= block.size
             block.slab.pool.recent[block.size].append(block)
         elif storage.blocks:
-            self.allocated -= -(-storage.nbytes // GRAIN) * GRAIN or GRAIN
+            self.allocated -= block_size(storage.nbytes)
             self._give_back(storage)
 
     def _give_back(self, storage: Storage) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -23,12 +24,12 @@ Builder = TypeVar("Builder", bound=Callable[..., Any])
 class Block:
     """A launch's arguments, or one of its tables, ready but for addresses and late numbers."""
 
-    __slots__ = ("also_pushed", "codes", "late", "pack", "regions", "size", "tables", "values")
+    __slots__ = ("also_pushed", "codes", "late", "pack", "pack_into", "regions", "size", "tables", "values")
 
     def __init__(self, packing: Packing, program: Program, also_pushed: int = 0) -> None:
         self.codes, self.also_pushed = packing.codes, also_pushed  # the end of the bytes that follow its address
         layout = packing.layout()
-        self.pack, self.size = layout.pack, layout.size
+        self.pack, self.pack_into, self.size = layout.pack, layout.pack_into, layout.size
         self.values, self.late = packing.values, packing.late
         self.regions = [
             (place, view.slot, view.offset, name in program.writes)
@@ -36,6 +37,14 @@ class Block:
             if name in program.reads or name in program.writes
         ]
         self.tables = [(place, Block(table, program)) for place, table in packing.tables]
+
+    def places(self) -> list[int]:
+        """The byte at which each value starts."""
+        places, end = [], 0
+        for size in map(struct.calcsize, self.codes):
+            places.append(end + -end % size)
+            end = places[-1] + size
+        return places
 
 
 class Step:
@@ -58,6 +67,8 @@ class Step:
         self.estimate = 0.0  # seconds
         self.samples = 0
         self.era = -1  # the stream's era in which it was found to need no special care
+        self.shortcut: Any = None
+        self.shortcut_era = -1
 
     def _lower(self, lowering: Lowering) -> tuple[Program, Block, Packing]:
         kernel, signature, options, size = self._source

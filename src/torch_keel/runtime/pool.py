@@ -80,14 +80,14 @@ class Pool:
 
     def settle(self) -> None:
         """Joins the recently freed blocks with their free neighbours."""
-        recent, self.recent = self.recent, defaultdict(list)
-        for blocks in recent.values():
+        for blocks in self.recent.values():
             for block in blocks:
                 if block.before and block.before.listed:
                     block = self._join(self._unlist(block.before), block)
                 if block.after and block.after.listed:
                     block = self._join(block, self._unlist(block.after))
                 self._list(block)
+        self.recent.clear()
 
     def withdraw(self, slab: Slab) -> list[Block]:
         """Takes a slab's free blocks, so that nothing lands there. `give` them back afterwards."""

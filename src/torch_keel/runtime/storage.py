@@ -38,9 +38,8 @@ class Storage:
 class Lease(weakref.ref):  # type: ignore[type-arg]
     """Ties a storage to an owner's life. Its callback is a deque's `append`, which is safe anywhere."""
 
-    __slots__ = ("number", "storage")
+    __slots__ = ("number",)
     number: int
-    storage: Storage
 
 
 FIRST_NUMBER = 1 << 14  # shifted into a pointer, it lies above every real address
@@ -51,7 +50,7 @@ _fresh_numbers = itertools.count(FIRST_NUMBER)
 
 def tie(storage: Storage, owner: Any, number: int) -> None:
     """The storage is found by its number until the owner dies, and is then freed."""
-    storage.lease = lease = Lease(owner, storage.device.dead.append)
+    storage.lease = lease = Lease(owner, storage.device.bury)
     lease.number = number
     by_number[number] = storage
 

@@ -14,10 +14,12 @@ from typing import Any
 from torch_keel.lang.control import FAULT_BYTES
 from torch_keel.runtime import interrupts
 from torch_keel.runtime.batch import MOST_LAUNCHES, STAMPS, Batch, Ring, Span
-from torch_keel.runtime.faults import Faults
+from torch_keel.runtime.faults import CLEAR, Faults
 from torch_keel.runtime.limits import Limits
 from torch_keel.runtime.pace import Pace
+from torch_keel.runtime.plan import Plan, Step
 from torch_keel.runtime.pool import Block
+from torch_keel.runtime.programs import Program
 from torch_keel.runtime.storage import Storage
 from torch_keel.vulkan.driver import Driver
 from torch_keel.vulkan.errors import DriverMemoryError
@@ -117,6 +119,15 @@ class Stream:
             if self.in_flight:
                 self.wait_oldest()
         return offset
+
+    def report(self, plan: Plan, storages: list[Storage], program: Program, step: Step, ahead: int = 0) -> int:
+        """The address at which the next launch, or one further ahead, may report a fault."""
+        batch = self.batch
+        at = batch.faults_at + (batch.launches + ahead) * FAULT_BYTES
+        self.staging.bytes[at : at + len(CLEAR)] = CLEAR
+        batch.log.append((plan, storages, program, at, step))
+        batch.may_fault = True
+        return self.staging.address + at
 
     def touch(self, storage: Storage, writes: bool) -> None:
         """For a copy. The cheaper barriers between kernels do not count for it."""
