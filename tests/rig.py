@@ -1,6 +1,7 @@
 """A device of its own for tests of the runtime: small heaps, a watch on barriers, and losses on demand."""
 
 import ctypes
+import itertools
 import struct
 from contextlib import contextmanager
 from dataclasses import replace
@@ -134,6 +135,15 @@ class Rig:
         target = source if in_place else plan.empty((count,), k.int32)
         plan.keep(target)
         plan.launch(add_one, -(-count // 64), 64, target, source, count, **options)
+        return plan
+
+    def plan_with_scratch(self, count):
+        """Adds three, through two temporaries."""
+        plan = self.device.plan("add_three")
+        views = [plan.operand(k.int32, (count,), (1,)), *(plan.empty((count,), k.int32) for _ in range(3))]
+        plan.keep(views[-1])
+        for source, target in itertools.pairwise(views):
+            plan.launch(add_one, -(-count // 64), 64, target, source, count)
         return plan
 
     def add_one(self, storage, in_place=False, plan=None):

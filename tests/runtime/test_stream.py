@@ -1,13 +1,16 @@
+import contextlib
 import itertools
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from rig import MiB, rig
 from torch_keel.runtime import devices
 from torch_keel.runtime.limits import limits_of
 from torch_keel.runtime.pace import Pace
+from torch_keel.runtime.settings import settings
 
 
 def test_barriers_stand_only_between_launches_that_depend():
@@ -33,6 +36,42 @@ def test_a_hot_plan_takes_a_shortcut_that_keeps_its_barriers_and_minds_spilled_s
             r.put(np.zeros(MiB // 4))
         assert storage.address is None
         assert r.get(r.add_one(storage, plan=plan))[0] == 11
+
+
+@pytest.mark.parametrize("recover", [False, True])
+def test_a_shortcut_takes_memory_borrows_scratch_folds_its_grid_and_is_journalled(monkeypatch, recover):
+    monkeypatch.setattr(settings, "recover", recover)
+    with rig(slice_seconds=100.0, first_rate=1e-12, max_groups=3) as r:
+        plan, storage = r.plan_with_scratch(448), r.put(np.arange(448))
+        for turn in range(200):
+            if turn == 10:
+                r.device.reset_peaks()
+            old, storage = storage, r.add_one(storage, plan=plan)
+            r.device.discard(old)
+        assert plan.runs < 10, "the others took the shortcut"
+        stats = r.device.memory_stats()
+        assert stats["storages"] == 2 and stats["peak_allocated"] - stats["allocated"] == 3 * storage.nbytes
+        r.lose_in = int(recover)
+        with pytest.warns(UserWarning, match="lost") if recover else contextlib.nullcontext():
+            assert (r.get(storage) == np.arange(448) + 600).all()
+
+
+def test_a_hot_launch_still_reports_its_faults():
+    table, good, bad = (torch.tensor(values).to("keel") for values in ([5.0, 6.0], [1], [2]))
+    results = [table.index_select(0, bad if turn == 280 else good) for turn in range(300)]
+    assert results[279].item() == results[281].item() == 6
+    with pytest.raises(IndexError):
+        results[280].item()
+
+
+def test_one_number_is_read_with_no_submission_of_its_own():
+    with rig() as r:
+        storage = r.put([7])
+        r.device.synchronize()
+        before = r.device.memory_stats()["launches"]
+        assert r.get(r.add_one(storage, in_place=True))[0] == 8
+        mapped = bool(storage.blocks[0].slab.allocation.mapped)
+        assert r.device.memory_stats()["launches"] - before == 2 - mapped
 
 
 def test_the_rig_sees_a_missing_barrier():

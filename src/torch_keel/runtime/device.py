@@ -130,7 +130,8 @@ class Device:
 
     def _download(self, link: Connection, what: Range) -> None:
         revive(link.memory, what.storage, False, "copy_")
-        transfers.download(link.stream, [what], interruptible=True)
+        if not transfers.read_in_place(link.stream, what):
+            transfers.download(link.stream, [what], interruptible=True)
         self._losses.progressed()
         if cause := what.storage.spoiled:
             raise cause[0](cause[1])

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 GRAIN = 256  # a block's size and alignment: whole cache lines on every GPU
 _SMALL = MiB  # smaller blocks have slabs of their own, so that they never pin a large one
 _SPARE_ALLOCATIONS = 8  # of the driver's count; past a quarter of the rest, slabs grow to make it last
+_MOST_SLACK = 512 * MiB
 _NAN_BITS = 0xFFFFFFFF
 
 
@@ -157,10 +158,19 @@ class Memory:
 
     def _take(self, place: Place, size: int, release: bool = True) -> Block | None:
         pool = self._pools[place][size > _SMALL]
-        block = pool.take(size)
+        block = pool.take(size, settle=False)
+        if block is None:
+            if place == "device" and self._has_slack(size):
+                self._grow(pool, size)
+            block = pool.take(size)
         if block is None and (self._grow(pool, size) or (release and self.release(place) and self._grow(pool, size))):
             block = pool.take(size)
         return block
+
+    def _has_slack(self, size: int) -> bool:
+        """Where memory is plentiful, a little more lets a loop keep a block of each size, which saves the host time."""
+        slack = self.reserved("device") + size - max(self.peak_allocated, self.allocated + size)
+        return slack <= min(_MOST_SLACK, self.peak_allocated * 3 // 4) and 16 * slack <= self.budget("device")
 
     def _grow(self, pool: Pool, size: int) -> bool:
         room = min(self.headroom(pool.place), self._limits.largest_slab) // GRAIN * GRAIN

@@ -55,10 +55,10 @@ class Pool:
         self.reserved += slab.size
         self._list(slab.first)
 
-    def take(self, size: int) -> Block | None:
+    def take(self, size: int, settle: bool = True) -> Block | None:
         if recent := self.recent.get(size):
             return recent.pop()
-        if self.recent and (not self._free or self._free[-1][0] < size):
+        if settle and self.recent and (not self._free or self._free[-1][0] < size):
             self.settle()
         at = bisect_left(self._free, (size,))
         if at == len(self._free):

@@ -77,7 +77,7 @@ class _Writer:
         """Takes blocks that were freed just now. Scratch is only borrowed, and `nothing` stands in its slots."""
         plan, lines, constant = self._plan, self._lines, self._constant
         sizes = {slot: block_size(nbytes) for slot, nbytes in enumerate(plan.allocations, plan.operands)}
-        lists = {}
+        lists: dict[int, str] = {}
         for size, count in Counter(sizes.values()).items():
             lists[size] = name = f"recent{len(lists)}"
             lines.append(f"{name} = {constant(memory.recent(size).get)}({constant(size)})")

@@ -18,6 +18,7 @@ _move_holding_gil = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ct
 )
 _PIECES = 8  # to a ring; a download needs at least six
 _COPIERS = max(1, min(4, (os.cpu_count() or 1) // 2))
+_MOST_IN_PLACE = 64  # bytes; the host reads a GPU's memory a word at a time
 _WORTH_SHARING = 2**21
 _helpers = ThreadPoolExecutor(4, "keel-copy")  # it starts no thread until it is used
 
@@ -69,6 +70,20 @@ def upload(stream: Stream, what: Range) -> None:
         stream.touch(storage, True)
         stream.batch.commands.copy(ring.buffer, at, buffer, start, size)
         stream.recorded(size * COPY_RATE)
+
+
+def read_in_place(stream: Stream, what: Range) -> bool:
+    """A few bytes of mapped memory are read where they are, which saves a submission. False for any others."""
+    block = what.storage.blocks[0]
+    mapped = block.slab.allocation.mapped
+    if not mapped or what.nbytes > _MOST_IN_PLACE or what.offset + what.nbytes > block.size:
+        return False
+    stream.poll()
+    if not (stream.batch.launches or stream.in_flight):
+        return False  # only work that ends just now shows that the device, and so its memory, has not been lost
+    stream.synchronize(interruptible=True)
+    _move_holding_gil(what.address, mapped + block.offset + what.offset, what.nbytes)
+    return True
 
 
 def download(stream: Stream, ranges: Iterable[Range], interruptible: bool = False) -> None:

@@ -14,7 +14,8 @@ from torch_keel.vulkan.api import ffi
 from torch_keel.vulkan.commands import Commands, Recorder, Secondary
 from torch_keel.vulkan.errors import DriverError, DriverMemoryError, NoDriverError
 
-# "device" is the fastest for kernels, "host" is mapped and cached, "window" is mapped and as near the GPU as can be.
+# "device" is the fastest for kernels, and mapped where that costs them nothing. "host" is mapped and cached.
+# "window" is mapped and as near the GPU as can be.
 Place = Literal["device", "host", "window"]
 
 _LOCAL, _MAPPED, _CACHED = 0x1, 0x2 | 0x4, 0x8
@@ -132,7 +133,7 @@ class Driver:
             flags, heap = self._memory.memoryTypes[i].propertyFlags, self._memory.memoryTypes[i].heapIndex
             local, mapped, size = flags & _LOCAL, flags & _MAPPED == _MAPPED, self._memory.memoryHeaps[heap].size
             if place == "device":
-                return local, size, not mapped
+                return local, size, mapped == (self.adapter.kind == "discrete")
             return (mapped, flags & _CACHED, not local, size) if place == "host" else (mapped, local, size)
 
         types = range(self._memory.memoryTypeCount)
@@ -167,7 +168,7 @@ class Driver:
             api.call("vkAllocateMemory", self.handle, info, ffi.NULL, memory)
             api.call("vkBindBufferMemory", self.handle, buffer, memory[0], 0)
             mapped = ffi.new("void**")
-            if place != "device":
+            if self._memory.memoryTypes[kind].propertyFlags & _MAPPED == _MAPPED:
                 api.call("vkMapMemory", self.handle, memory[0], 0, _WHOLE_SIZE, 0, mapped)
         except DriverError:
             api.call("vkDestroyBuffer", self.handle, buffer, ffi.NULL)
