@@ -87,6 +87,7 @@ def test_a_failure_at_every_driver_call_in_turn(monkeypatch, code, recover):
     monkeypatch.setattr(settings, "recover", recover)
     monkeypatch.setattr(losses, "_PAUSES", (0.0,))
     real, left = api.call, [0]
+    devices.adapters()  # the list is kept, so it must not be made with a failure
 
     def failing(name, *args):
         left[0] -= name[2:].startswith(_FALLIBLE)

@@ -1,13 +1,14 @@
 import contextlib
 import itertools
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from rig import MiB, rig
-from torch_keel.runtime import devices
+from torch_keel.runtime import devices, stream
 from torch_keel.runtime.limits import limits_of
 from torch_keel.runtime.pace import Pace
 from torch_keel.runtime.settings import settings
@@ -121,9 +122,9 @@ def test_slices_shrink_when_the_gpu_slows_down_and_grow_again():
         step = r.plan(2**20).steps[0]
         pace, program = Pace(r.device.limits), step.program
         for _ in range(4):
-            pace.measured(step, program, 10_000, 0.1, first_run=False)
+            pace.measured(step, program, 10_000, 0.1, handicapped=False)
         assert pace.slice(step, program, 1) == pytest.approx(10_000, rel=0.01)
-        pace.measured(step, program, 10_000, 0.8, first_run=False)
+        pace.measured(step, program, 10_000, 0.8, handicapped=False)
         assert pace.slice(step, program, 1) == pytest.approx(1250, rel=0.01)
         pace.submitted(0.1, 0.5)  # many small launches, none of them timed
         assert pace.budget == pytest.approx(0.02)
@@ -132,12 +133,33 @@ def test_slices_shrink_when_the_gpu_slows_down_and_grow_again():
         assert pace.budget == 0.1
 
 
+def test_a_slow_run_on_spilled_operands_can_only_show_a_kernel_to_be_quicker():
+    with rig() as r:
+        step, pace = r.plan(2**20).steps[0], Pace(r.device.limits)
+        before = pace.slice(step, step.program, 1)
+        pace.measured(step, step.program, before, 10.0, handicapped=True)
+        assert pace.slice(step, step.program, 1) == before
+        pace.measured(step, step.program, before, 0.01, handicapped=True)
+        assert pace.slice(step, step.program, 1) > 5 * before
+
+
+def test_launches_that_are_quicker_than_their_estimates_come_to_share_submissions(monkeypatch):
+    monkeypatch.setattr(stream, "time", SimpleNamespace(perf_counter=lambda: 0.0))
+    with rig(worth_submitting=1e-4) as r:
+        mine, storage = r.device._link.stream, r.put([0])
+        mine.wait_always = True
+        for _ in range(200):
+            mine.fill(storage, storage.blocks[0], 0)
+            mine.recorded(2e-3)
+        assert mine.submitted < 30
+
+
 def test_easy_data_never_earns_a_kernel_a_large_slice():
     with rig() as r:
         step, limits = r.plan(2**20, varies=True).steps[0], r.device.limits
         pace = Pace(limits)
         for _ in range(10):
-            pace.measured(step, step.program, 10**7, 1e-3, first_run=False)
+            pace.measured(step, step.program, 10**7, 1e-3, handicapped=False)
         assert pace.slice(step, step.program, 1) * step.cost * limits.ordinary_rate <= limits.slice_seconds
 
 

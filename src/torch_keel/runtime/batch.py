@@ -31,6 +31,7 @@ class Batch:
         self.launches = 0
         self.estimate = 0.0  # seconds
         self.stamps = 0
+        self.is_timed = False  # its first timestamp is at its start
         self.log: list[tuple[Any, ...]] = []  # (plan, storages) for a run; with (program, offset, step) for a fault
         self.may_fault = False
         self.timed: list[tuple[Any, ...]] = []

@@ -107,7 +107,7 @@ class Launcher:
             start = batch.stamp() if timed and stream.has_clock else 0
             self.dispatch(batch.commands, block, values, first, groups, address)
             if timed:
-                launch = (step.op, step, program, groups, not program.has_run, penalty == 1)
+                launch = (step.op, step, program, groups, not program.has_run or penalty > 1)
                 batch.timed.append((start, batch.stamp() if stream.has_clock else 0, launch))
             batch.has_first_runs |= not program.has_run
             program.has_run = True

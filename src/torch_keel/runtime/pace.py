@@ -35,11 +35,12 @@ class Pace:
         """The workgroups that one submission may hold."""
         return max(self._parallel, int(self.budget / (penalty * self._rate(step, program) * step.cost)))
 
-    def measured(self, step: Step, program: Program, groups: int, seconds: float, first_run: bool) -> None:
+    def measured(self, step: Step, program: Program, groups: int, seconds: float, handicapped: bool) -> None:
+        """A launch is handicapped by spilled operands, or as the first, inside which some drivers compile."""
         work = step.cost * max(groups, self._parallel)
         rate = max(seconds, 1e-6) / work
-        if first_run and rate > program.rate:
-            return  # some drivers compile inside the first run
+        if handicapped and rate > program.rate:
+            return
         if seconds >= _TELLING or work >= program.most_work or rate < program.rate:
             program.rate, program.most_work = max(rate, program.rate / _FASTEST_GAIN), max(work, program.most_work)
         if groups == step.groups and program is step.program and not step.varies:

@@ -26,6 +26,7 @@ from torch_keel.vulkan.errors import DriverMemoryError
 
 _BUDGETS_IN_FLIGHT = 4
 _STEADY_SECONDS = 1.2e-3
+_MOST_PATIENCE = 64
 _SPIN_SECONDS = 2e-3  # waking from a sleep takes longer than a small kernel does
 _WAIT_SECONDS = 0.05
 COPY_RATE = 1e-9  # seconds a byte, over a slow bus
@@ -68,6 +69,7 @@ class Stream:
         self.profile: list[Span] | None = None
         self._host_ticks = 0.0
         self._ahead = self._since_waiting = 0.0  # estimated seconds: in flight, and submitted since the last wait
+        self._patience, self._last = 1, (0.0, 0.0)  # the last submission's time and estimate
         self._begin()
 
     def new_era(self) -> None:
@@ -88,15 +90,27 @@ class Stream:
         batch.commands.begin()
         self.bound = None
         self.barrier()  # a submission may overlap the one before
-        if self.has_clock:
+        # Reading the clock delays a submission, so only heavy work is timed as a whole.
+        batch.is_timed = self.has_clock and self._ahead + self._since_waiting > self.pace.budget / 16
+        if batch.is_timed:
             batch.stamp()
         self._plan_submission()
 
     def _plan_submission(self) -> None:
         """An idle GPU gets its first work soon. Later submissions grow, since each costs the host many ops' time."""
         budget = self.pace.budget
-        wanted = max(self._limits.worth_submitting, min(self._since_waiting, _STEADY_SECONDS), self._ahead / 4)
+        steady = min(self._since_waiting, _STEADY_SECONDS * self._patience)
+        wanted = max(self._limits.worth_submitting, steady, self._ahead / 4)
         self.enough_seconds = min(wanted, budget) if self.hurry else budget
+
+    def _adjust_patience(self, now: float, estimate: float) -> None:
+        """Estimates that were learnt on a cold or busy GPU are too high, and would give each op its own submission."""
+        elapsed, has_ended = now - self._last[0], len(self.in_flight) <= 1
+        if has_ended and 2 * elapsed < _STEADY_SECONDS <= self._last[1]:
+            self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        elif elapsed > 2 * _STEADY_SECONDS or not has_ended:
+            self._patience = max(self._patience // 2, 1)
+        self._last = now, estimate
 
     def make_room(self, seconds: float) -> None:
         if self.batch.estimate + seconds > self.pace.budget:
@@ -165,7 +179,7 @@ class Stream:
         batch = self.batch
         if not batch.launches:
             return
-        if self.has_clock and batch.estimate > self.pace.budget / 16:
+        if batch.is_timed and batch.estimate > self.pace.budget / 16:
             batch.timed.append((0, batch.stamp(), None))
         batch.ring_heads = (self.staging.head, self.arguments.head)
         started = time.perf_counter()
@@ -174,13 +188,15 @@ class Stream:
         self._counts["submissions"] += 1
         self._counts["launches"] += batch.launches
         self.in_flight.append(batch)
-        self._ahead += batch.estimate
-        self._since_waiting += batch.estimate
+        estimate = batch.estimate
+        self._ahead += estimate
+        self._since_waiting += estimate
         if self.wait_always or (batch.timed and not self.has_clock):
             while not batch.commands.wait(_WAIT_SECONDS):
                 pass
             self._host_ticks = time.perf_counter() - started
         self.poll()
+        self._adjust_patience(started, estimate)
         while self.in_flight and self._ahead > _BUDGETS_IN_FLIGHT * self.pace.budget:
             self.wait_oldest()
         self._begin()
@@ -236,9 +252,8 @@ class Stream:
                 if not batch.has_first_runs:
                     self.pace.submitted(batch.estimate, seconds)
                 continue
-            op, step, program, groups, first_run, typical = launch
-            if typical:
-                self.pace.measured(step, program, groups, seconds, first_run)
+            op, step, program, groups, handicapped = launch
+            self.pace.measured(step, program, groups, seconds, handicapped)
             if self.profile is not None:
                 start = ticks[first] * driver.tick_seconds if ticks else time.perf_counter() - seconds
                 self.profile.append(Span(op, program.name, start, seconds))
