@@ -7,8 +7,8 @@ from typing import Any
 
 from torch_keel.kernels import distances as kernels
 from torch_keel.kernels.elementwise import reshaped
+from torch_keel.ops.checks import expect_floats
 from torch_keel.ops.layouts import broadcast
-from torch_keel.ops.nn.images import expect_floats
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import Shape, View

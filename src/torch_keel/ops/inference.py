@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
-from torch_keel.ops.dtypes import DTYPES, element_of
-from torch_keel.runtime.plan import Plan
+from torch_keel.ops.dtypes import DTYPES
 from torch_keel.runtime.view import View
 
 
@@ -31,16 +30,6 @@ def _replaced(tree: Any, make: Callable[[View], torch.Tensor]) -> Any:
     return {name: _replaced(each, make) for name, each in tree.items()} if isinstance(tree, dict) else tree
 
 
-def on_meta(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The op's results on meta tensors. Right for shapes; its errors are not always of the CPU's type."""
-
-    def make(view: View) -> torch.Tensor:
-        return torch.empty_strided(view.shape, view.strides, dtype=DTYPES[view.element], device="meta")
-
-    with _plainly():
-        return op(*_replaced(args, make), **_replaced(kwargs, make))
-
-
 def on_stand_ins(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The op's results on CPU tensors of ones, with every size above 1 cut to 1: the CPU's own dtypes and errors."""
 
@@ -51,11 +40,16 @@ def on_stand_ins(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return op(*_replaced(args, make), **_replaced(kwargs, make))
 
 
-def empty_like(plan: Plan, meta: torch.Tensor) -> View:
-    return plan.empty(meta.shape, element_of(meta.dtype), meta.stride())
-
-
 def on_blanks(op: Callable[..., Any], *args: Any) -> Any:
     """The op's results on CPU tensors of the views' own shapes, which should be empty: the CPU's shapes and errors."""
     with _plainly():
         return op(*_replaced(args, lambda view: torch.empty(view.shape, dtype=DTYPES[view.element], device="cpu")))
+
+
+def rehearse(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """As `on_stand_ins`, for an op that takes indices. The stand-ins hold zeros, which are valid ones."""
+
+    def on_zeros(*given: Any, **named: Any) -> Any:
+        return op(*[torch.zeros_like(x) if isinstance(x, torch.Tensor) else x for x in given], **named)
+
+    return on_stand_ins(on_zeros, *args, **kwargs)

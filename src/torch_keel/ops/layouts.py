@@ -98,3 +98,8 @@ def wrap_axis(axis: int, ndim: int) -> int:
     if not -ndim <= axis < ndim:
         raise IndexError(f"Dimension out of range (expected to be in range of [{-ndim}, {ndim - 1}], but got {axis})")
     return axis % ndim
+
+
+def with_axis(view: View) -> View:
+    """A 0-dim tensor is treated as if it had one element."""
+    return view if view.ndim else view.view(1)

@@ -37,13 +37,8 @@ def refuse_overlap(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any
     for target in [kwargs[name] for name in names] or args[:1]:
         overlap.refuse_self_overlap(View(0, k.uint8, target.shape, target.stride()))
         overlap.untangled([target, *inputs], in_step=True)
-        if apart:  # before a resize hides it
-            overlap.refuse_self_overlap(View(0, k.uint8, target.shape, target.stride()))
         if apart and target.numel() and any(x.numel() and x.data_ptr() == target.data_ptr() for x in inputs):
-            raise RuntimeError(
-                f"{op._opname}: unsupported operation: some elements of the input tensor and the written-to tensor "
-                "refer to a single memory location. Please clone() the tensor before performing the operation."
-            )
+            raise RuntimeError(f"{op._opname}: {overlap.SHARED}")
 
 
 def deliver(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str], results: Any) -> Any:

@@ -10,6 +10,11 @@ from torch import Tensor
 from torch_keel.ops import tensors
 from torch_keel.runtime.view import View
 
+SHARED = (
+    "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
+    "single memory location. Please clone() the tensor before performing the operation."
+)
+
 
 def refuse_self_overlap(view: View) -> None:
     if any(size > 1 and not stride for size, stride in zip(view.shape, view.strides)) and view.numel:
@@ -43,9 +48,15 @@ def untangled(args: Sequence[Any], in_step: bool) -> list[Any] | None:
         if same and in_step:
             continue
         if not same and _is_dense(written) and _is_dense(other):
-            raise RuntimeError(
-                "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
-                "single memory location. Please clone() the tensor before performing the operation."
-            )
+            raise RuntimeError(SHARED)
         result[i] = other.clone()
     return result if any(new is not old for new, old in zip(result, args)) else None
+
+
+def refuse_sharing(name: str, target: Tensor, others: Sequence[Any]) -> None:
+    """For an op that writes by index, no input may be the target itself."""
+    start = target.data_ptr()
+    for other in others:
+        if isinstance(other, Tensor) and other.data_ptr() == start and other.numel() and target.numel():
+            if other.is_contiguous() and target.is_contiguous():
+                raise RuntimeError(f"{name}: {SHARED}")

@@ -13,9 +13,10 @@ from torch_keel import lang as k
 from torch_keel.kernels.lookup import Lookup, Rule, gather
 from torch_keel.kernels.scatter import accumulate, store
 from torch_keel.ops import tensors
-from torch_keel.ops.indexing.checks import must_repeat, refuse_sharing
+from torch_keel.ops.checks import must_repeat
 from torch_keel.ops.indexing.masks import masked_select
 from torch_keel.ops.layouts import broadcast, elementwise_strides
+from torch_keel.ops.overlap import refuse_sharing
 from torch_keel.ops.planning import operation
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan

@@ -13,7 +13,7 @@ from torch_keel.kernels.reducers import ArgExtreme, Sum, average
 from torch_keel.kernels.scatter import accumulate
 from torch_keel.kernels.search import bisect_cost
 from torch_keel.kernels.segments import Segments, checked_offsets, reduce_segments
-from torch_keel.ops.indexing.checks import must_repeat
+from torch_keel.ops.checks import must_repeat
 from torch_keel.ops.indexing.embeddings import embedding_backward, refuse_sparse_gradient
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan

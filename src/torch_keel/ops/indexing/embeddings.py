@@ -11,7 +11,8 @@ from torch_keel.kernels.elementwise import as_bits, elementwise, fill, reshaped
 from torch_keel.kernels.lookup import Lookup, Rule, gather
 from torch_keel.kernels.reducers import average
 from torch_keel.kernels.scatter import accumulate, store
-from torch_keel.ops.indexing.checks import must_repeat, rehearse
+from torch_keel.ops.checks import must_repeat
+from torch_keel.ops.inference import rehearse
 from torch_keel.ops.planning import planned
 from torch_keel.ops.reducing.statistics import vector_norm
 from torch_keel.ops.registry import direct

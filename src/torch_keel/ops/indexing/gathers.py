@@ -7,8 +7,9 @@ import torch
 from torch_keel.kernels import lookup as kernels
 from torch_keel.kernels.elementwise import reshaped
 from torch_keel.kernels.lookup import Lookup, Rule
-from torch_keel.ops.indexing.checks import axis_for_elements, rehearse, vector, with_axis
-from torch_keel.ops.layouts import wrap_axis
+from torch_keel.ops.indexing.checks import axis_for_elements, vector
+from torch_keel.ops.inference import rehearse
+from torch_keel.ops.layouts import with_axis, wrap_axis
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View

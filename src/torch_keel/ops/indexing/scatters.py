@@ -18,10 +18,13 @@ from torch_keel.kernels.reducers import average
 from torch_keel.kernels.scatter import accumulate, store
 from torch_keel.lang import maths
 from torch_keel.ops import overlap, registry
+from torch_keel.ops.checks import must_repeat
 from torch_keel.ops.dtypes import DTYPES
 from torch_keel.ops.fills import fitting
-from torch_keel.ops.indexing.checks import axis_for_elements, must_repeat, refuse_sharing, rehearse, vector, with_axis
-from torch_keel.ops.layouts import preserved_strides, wrap_axis
+from torch_keel.ops.indexing.checks import axis_for_elements, vector
+from torch_keel.ops.inference import rehearse
+from torch_keel.ops.layouts import preserved_strides, with_axis, wrap_axis
+from torch_keel.ops.overlap import refuse_sharing
 from torch_keel.ops.planning import Planner, operation
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View

@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from torch_keel.ops.checks import require
 from torch_keel.ops.dtypes import DTYPES
 from torch_keel.ops.layouts import broadcast
 from torch_keel.runtime.view import Shape, View
 
 _LAPACK = torch.float32, torch.float64, torch.complex64, torch.complex128
-
-
-def require(condition: Any, message: str) -> None:
-    if not condition:
-        raise RuntimeError(message)
 
 
 def dtype_of(x: View | Tensor) -> torch.dtype:

@@ -16,9 +16,9 @@ from torch_keel.kernels.matmul import matmul
 from torch_keel.kernels.reduce import reduce
 from torch_keel.kernels.reducers import Extreme, Sum
 from torch_keel.lang import maths
+from torch_keel.ops.checks import require
 from torch_keel.ops.layouts import broadcast, wrap_axis
 from torch_keel.ops.linalg import checks
-from torch_keel.ops.linalg.checks import require
 from torch_keel.ops.planning import operation, planned
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan

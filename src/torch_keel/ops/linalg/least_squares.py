@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_keel.ops import registry
+from torch_keel.ops.checks import require
 from torch_keel.ops.linalg import checks
-from torch_keel.ops.linalg.checks import require
 from torch_keel.ops.registry import direct
 
 _OP = "torch.linalg.lstsq"

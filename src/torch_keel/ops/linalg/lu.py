@@ -15,9 +15,10 @@ from torch_keel.kernels.linalg import diagonals, lu, matrices
 from torch_keel.kernels.linalg.matrices import column_major, conjugated, count_of, triangle
 from torch_keel.kernels.linalg.triangular import interchange
 from torch_keel.ops import registry
+from torch_keel.ops.checks import require
 from torch_keel.ops.inference import on_stand_ins
 from torch_keel.ops.linalg import checks
-from torch_keel.ops.linalg.checks import raise_for, require
+from torch_keel.ops.linalg.checks import raise_for
 from torch_keel.ops.planning import operation, planned
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan

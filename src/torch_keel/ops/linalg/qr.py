@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch_keel.kernels.elementwise import copy, reshaped
 from torch_keel.kernels.linalg import householder
 from torch_keel.kernels.linalg.matrices import column_major, conjugated, count_of, identity, triangle
+from torch_keel.ops.checks import require
 from torch_keel.ops.linalg import checks
-from torch_keel.ops.linalg.checks import require
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch_keel import lang as k
 from torch_keel.kernels.linalg import jacobi, spectral
 from torch_keel.kernels.linalg.matrices import column_major, conjugated, identity
+from torch_keel.ops.checks import require
 from torch_keel.ops.linalg import checks
-from torch_keel.ops.linalg.checks import require
 from torch_keel.ops.linalg.qr import flat
 from torch_keel.ops.planning import operation
 from torch_keel.ops.registry import direct

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_keel.kernels import ctc as kernels
 from torch_keel.kernels.elementwise import contiguous
-from torch_keel.ops.nn.images import expect_floats
+from torch_keel.ops.checks import expect_floats
 from torch_keel.ops.planning import operation
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan

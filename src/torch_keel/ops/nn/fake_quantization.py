@@ -10,9 +10,9 @@ from torch import Tensor
 from torch_keel import lang as k
 from torch_keel.kernels.elementwise import contiguous, elementwise
 from torch_keel.lang import maths
+from torch_keel.ops.checks import expect_floats, expect_shape
 from torch_keel.ops.fills import empty_like
 from torch_keel.ops.layouts import wrap_axis
-from torch_keel.ops.nn.images import expect_floats, expect_shape
 from torch_keel.ops.planning import operation, planned
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan

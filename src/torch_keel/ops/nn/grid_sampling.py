@@ -6,8 +6,7 @@ from typing import Any
 
 from torch_keel.kernels import grid_sampling as kernels
 from torch_keel.kernels.layout import Strided
-from torch_keel.ops.indexing.checks import must_repeat
-from torch_keel.ops.nn.images import expect_floats, expect_shape
+from torch_keel.ops.checks import expect_floats, expect_shape, must_repeat
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import Shape, View

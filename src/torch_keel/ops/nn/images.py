@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from torch_keel.ops import inference
 from torch_keel.runtime.view import Shape, View
@@ -23,17 +21,3 @@ def result_shape(op: Callable[..., Any], x: View, spatial: int | None, *args: An
     result = inference.on_blanks(op, none, *args)
     shape = (result[0] if isinstance(result, tuple) else result).shape[1:]
     return (x.shape[0], *shape) if whole is x else tuple(shape)
-
-
-def expect_shape(name: str, what: str, view: View | torch.Tensor, shape: Sequence[int]) -> None:
-    if tuple(view.shape) != tuple(shape):
-        raise RuntimeError(f"{name}: expected {what} of shape {list(shape)}, but got {list(view.shape)}")
-
-
-def expect_floats(name: str, *views: View | None) -> None:
-    """All of one floating-point dtype."""
-    elements = [view.element for view in views if view is not None]
-    if not elements[0].type.is_float:
-        raise NotImplementedError(f"{name}: not implemented for {elements[0]}. Convert to a floating-point dtype.")
-    if len(set(elements)) > 1:
-        raise RuntimeError(f"{name}: expected tensors of one dtype, but got {', '.join(map(str, elements))}")

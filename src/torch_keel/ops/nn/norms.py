@@ -11,9 +11,9 @@ import torch
 from torch_keel import lang as k
 from torch_keel.kernels import norms as kernels
 from torch_keel.kernels.elementwise import copy, reshaped
+from torch_keel.ops.checks import expect_floats
 from torch_keel.ops.dtypes import DTYPES
 from torch_keel.ops.layouts import like_input
-from torch_keel.ops.nn.softmax import require_float
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
@@ -23,7 +23,7 @@ Results = tuple[View | None, ...]
 
 def _parameter_element(plan: Plan, x: View, shape: Sequence[int], *parameters: View | None) -> k.Element:
     """Parameters are of the input's dtype, or all float32 beside halves."""
-    require_float(plan.name, x)
+    expect_floats(plan.name, x)
     given = [each for each in parameters if each]
     element = given[0].element if given else x.element
     if any(each.element is not element for each in given) or element not in (x.element, k.holder(x.element.type)):
@@ -173,7 +173,7 @@ def layer_norm_backward(
 def rms_norm(plan: Plan, x: View, shape: Any, weight: Any, epsilon: float | None) -> Results:
     if x.element.type.is_complex:
         raise k.UnsupportedError("RMS norm of complex numbers has no kernel")
-    require_float("rms_norm", x)
+    expect_floats("rms_norm", x)
     axes, rows = _last_axes(plan, x, shape)
     out, scale = plan.empty(x.shape, x.element), plan.empty(rows, k.holder(x.element.type))
     epsilon = torch.finfo(DTYPES[scale.element]).eps if epsilon is None else epsilon

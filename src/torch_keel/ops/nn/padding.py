@@ -6,9 +6,10 @@ from typing import Any
 
 from torch_keel.kernels import padding as kernels
 from torch_keel.ops import registry
+from torch_keel.ops.checks import expect_shape
 from torch_keel.ops.fills import fitting
 from torch_keel.ops.layouts import like_input, preserved_strides
-from torch_keel.ops.nn.images import batched, expect_shape, result_shape
+from torch_keel.ops.nn.images import batched, result_shape
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View

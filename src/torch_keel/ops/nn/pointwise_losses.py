@@ -13,9 +13,9 @@ from torch_keel.kernels.elementwise import contiguous, elementwise
 from torch_keel.kernels.reduce import reduce
 from torch_keel.kernels.reducers import Sum
 from torch_keel.lang import maths
+from torch_keel.ops.checks import expect_floats
 from torch_keel.ops.dtypes import DTYPES, element_of
 from torch_keel.ops.layouts import broadcast, elementwise_strides
-from torch_keel.ops.nn.images import expect_floats
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View

@@ -7,9 +7,9 @@ from typing import Any
 from torch_keel import lang as k
 from torch_keel.kernels import pooling as kernels
 from torch_keel.kernels.convolution import Window
+from torch_keel.ops.checks import expect_floats
 from torch_keel.ops.layouts import like_input
 from torch_keel.ops.nn.convolution import per_axis
-from torch_keel.ops.nn.softmax import require_float
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
@@ -62,7 +62,7 @@ def max_pool(
 ) -> tuple[View, View]:
     window, space = _window(plan, x, taps, stride, padding, dilation, ceil)
     if not x.element.type.is_integer:
-        require_float(plan.name, x)
+        expect_floats(plan.name, x)
     y, indices = _new(plan, x, space), _new(plan, x, space, k.int64)
     kernels.max_pool(plan, y, indices, x, window)
     return y, indices
@@ -96,7 +96,7 @@ def average_pool(
 ) -> View:
     window, space = _window(plan, x, taps, stride, padding, (1,), ceil)
     if x.element is not k.int64:
-        require_float(plan.name, x)
+        expect_floats(plan.name, x)
     if len(space) == 3 and any(size < length for size, length in zip(x.shape[-3:], window.taps)):
         raise RuntimeError(
             f"{plan.name}: input image {list(x.shape[-3:])} smaller than kernel size {list(window.taps)}"
@@ -121,7 +121,7 @@ def average_pool_backward(
 def adaptive_average(plan: Plan, x: View, space: Any) -> View:
     if len(space) != _axes(plan, x) or min(space) < 0:
         raise RuntimeError(f"{plan.name}: output_size must be {_axes(plan, x)} sizes of 0 or more, but got {space}")
-    require_float(plan.name, x)
+    expect_floats(plan.name, x)
     y = _new(plan, x, space)
     kernels.adaptive_average(plan, y, x, len(space), backward=False)
     return y

@@ -9,7 +9,7 @@ from torch_keel.kernels.elementwise import elementwise
 from torch_keel.kernels.reduce import reduce
 from torch_keel.kernels.reducers import Sum
 from torch_keel.lang import maths
-from torch_keel.ops.nn.images import expect_floats, expect_shape
+from torch_keel.ops.checks import expect_floats, expect_shape
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View

@@ -11,8 +11,9 @@ import numpy
 from torch_keel import lang as k
 from torch_keel.kernels.resampling import Antialiased, Axis, Method, resample, resample_gradient
 from torch_keel.ops import registry
+from torch_keel.ops.checks import expect_floats, expect_shape
 from torch_keel.ops.layouts import like_input
-from torch_keel.ops.nn.images import expect_floats, expect_shape, result_shape
+from torch_keel.ops.nn.images import result_shape
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View

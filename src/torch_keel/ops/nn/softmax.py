@@ -7,27 +7,19 @@ from typing import Any
 from torch_keel import lang as k
 from torch_keel.kernels import softmax as kernels
 from torch_keel.kernels.elementwise import contiguous
+from torch_keel.ops.checks import expect_floats
 from torch_keel.ops.dtypes import element_of
-from torch_keel.ops.layouts import wrap_axis
+from torch_keel.ops.layouts import with_axis, wrap_axis
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 
 
-def require_float(name: str, x: View) -> None:
-    if not x.element.type.is_float:
-        raise NotImplementedError(f"{name}: not implemented for {x.element}. Convert it to a floating-point dtype.")
-
-
-def _with_an_axis(view: View) -> View:
-    return view if view.ndim else view.view(1)
-
-
 def _forward(plan: Plan, x: View, dim: int, to_float: bool, form: str) -> View:
     axis, out = wrap_axis(dim, x.ndim), plan.empty(x.shape, k.float32 if to_float else x.element)
     if x.numel:
-        require_float(plan.name, x)
-        kernels.softmax(plan, _with_an_axis(out), _with_an_axis(x), axis, form)
+        expect_floats(plan.name, x)
+        kernels.softmax(plan, with_axis(out), with_axis(x), axis, form)
     return out
 
 
@@ -51,5 +43,5 @@ def softmax_backward(plan: Plan, grad: View, y: View, dim: int, input_dtype: Any
     if grad.shape != y.shape or grad.element is not y.element:
         raise RuntimeError(f"{plan.name}: the gradient, {grad}, does not match the output, {y}")
     axis, out = wrap_axis(dim, y.ndim), plan.empty(y.shape, element_of(input_dtype))
-    kernels.softmax_gradient(plan, _with_an_axis(out), _with_an_axis(grad), _with_an_axis(y), axis, "log" in plan.name)
+    kernels.softmax_gradient(plan, with_axis(out), with_axis(grad), with_axis(y), axis, "log" in plan.name)
     return out

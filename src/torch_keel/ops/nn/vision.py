@@ -12,8 +12,7 @@ from torch_keel import lang as k
 from torch_keel.kernels import boxes as kernels
 from torch_keel.kernels.elementwise import contiguous
 from torch_keel.kernels.layout import Strided
-from torch_keel.ops.indexing.checks import must_repeat
-from torch_keel.ops.nn.images import expect_floats, expect_shape
+from torch_keel.ops.checks import expect_floats, expect_shape, must_repeat
 from torch_keel.ops.planning import operation
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan

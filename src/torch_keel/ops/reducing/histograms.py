@@ -17,8 +17,8 @@ from torch_keel.kernels.scatter import accumulate
 from torch_keel.kernels.search import bisect, bisect_cost
 from torch_keel.kernels.tally import MOST_BINS, counter_for, tally
 from torch_keel.lang import maths
+from torch_keel.ops.checks import must_repeat
 from torch_keel.ops.dtypes import element_of
-from torch_keel.ops.indexing.checks import must_repeat
 from torch_keel.ops.planning import operation
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan

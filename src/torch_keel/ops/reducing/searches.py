@@ -13,7 +13,7 @@ from torch_keel.kernels.lookup import Lookup, Rule, gather
 from torch_keel.kernels.search import bisect, bisect_cost
 from torch_keel.ops import inference
 from torch_keel.ops.dtypes import element_of
-from torch_keel.ops.indexing.checks import rehearse
+from torch_keel.ops.inference import rehearse
 from torch_keel.ops.planning import planned
 from torch_keel.ops.reducing.sorting import sort
 from torch_keel.runtime.plan import Plan

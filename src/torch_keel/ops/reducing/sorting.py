@@ -17,8 +17,7 @@ from torch_keel.kernels.reduce import reduce
 from torch_keel.kernels.reducers import ArgExtreme, Extreme, Sum
 from torch_keel.kernels.scan import scan_with
 from torch_keel.ops import inference, routes
-from torch_keel.ops.indexing.checks import with_axis
-from torch_keel.ops.layouts import preserved_strides, wrap_axis
+from torch_keel.ops.layouts import preserved_strides, with_axis, wrap_axis
 from torch_keel.ops.planning import planned
 from torch_keel.ops.reducing.reductions import reduced_shape
 from torch_keel.ops.registry import direct
