@@ -176,11 +176,10 @@ def _combine(at: Any, places: Places, source: Any, scale: Any, op: str, bits: An
 
 
 def _has_atomics(target: k.Target, type_: k.Type, op: str) -> bool:
-    if op not in _ATOMICS or not (type_.is_float or type_.is_integer):
+    if op not in _ATOMICS:
         return False
-    if type_.is_float and op == "sum":
-        return type_ is k.f32 and "float_atomics" in target.features
-    return type_.bits == 32 or "int64_atomics" in target.features
+    by_bits = type_.is_float and op != "sum"  # see `_float_extreme`
+    return target.has_atomic(_ATOMICS[op], k.holder(k.signed(type_) if by_bits else type_))
 
 
 def accumulate(plan: Plan, lookup: Lookup, source: Any, op: str, repeatable: bool, scale: Any = None) -> None:

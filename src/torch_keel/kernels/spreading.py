@@ -41,7 +41,7 @@ def spread(
         return
     held, (*points, channels) = k.holder(out.element.type), grad.shape
     table = fill(plan, plan.empty((out.numel // channels, channels), held), 0)
-    if held is k.float32 and "float_atomics" in plan.target.features and not repeatable:
+    if plan.target.has_atomic("add", held) and not repeatable:
         arguments = (Strided.of(table), Strided.of(grad), taps, args)
         for_each(plan, _add, grad.shape, *arguments, cost=100 * count, varies=True)
     elif grad.numel:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch_keel.lang import types
-from torch_keel.lang.control import FAULT_BYTES, Var, break_if, forever, when
+from torch_keel.lang.control import FAULT_BYTES, Var, when
 from torch_keel.lang.encoding import decode, encode
-from torch_keel.lang.scalars import cast, greatest, least, where
-from torch_keel.lang.target import KernelError, UnsupportedError
+from torch_keel.lang.scalars import cast, where
+from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Element, Type, u32, u64, vector
 from torch_keel.lang.values import Value, as_type, const, emit, pure
 
 WIDEST = 16  # bytes in one access
-_UPDATES: dict[str, Callable[[Any, Any], Any]] = {"add": lambda a, b: a + b, "min": least, "max": greatest}
 
 
 def split(joined: Value) -> list[Any]:
@@ -120,42 +118,12 @@ class Buffer:
     def __setitem__(self, index: Any, value: Any) -> None:
         self.store(index, [value])
 
-    def _atomic_address(self, index: Any) -> Any:
-        trace = current()
-        if self.element.size > 8 or (self.element.size == 8 and "int64_atomics" not in trace.target.features):
-            raise UnsupportedError(f"this device has no atomics for {self.element}")
-        trace.reads.add(self._name)
-        trace.writes.add(self._name)
-        return self._address(index, 0, self.element.size)
-
     def atomic(self, op: str, index: Any, value: Any) -> Any:
         """Atomic "add", "min" or "max"; gives the old value. A float sum's order varies from run to run."""
-        float_sum = op == "add" and self.element is types.float32 and "float_atomics" in current().target.features
-        if float_sum or (self.type.is_integer and self.element.size >= 4):
-            return emit("atomic", self.type, self._atomic_address(index), as_type(value, self.type), detail=op)
-        return self.update(index, lambda old: _UPDATES[op](old, value))
-
-    def update(self, index: Any, change: Callable[[Any], Any]) -> Any:
-        """Atomically replaces an element of up to 8 bytes by `change(old)`; gives the old value."""
-        address, size = self._atomic_address(index), self.element.size
-        word = u64 if size == 8 else u32
-        shift, keep = (cast(address & 3, u32) * 8, (1 << 8 * size) - 1) if size < 4 else (0, -1)
-        address = address & ~3
-        seen = Var(emit("load", word, address, detail=max(size, 4)))
-
-        def unpack(bits: Any) -> Any:
-            halves = self.element is types.complex64
-            return decode([cast(bits, u32), cast(bits >> 32, u32)] if halves else [bits >> shift], self.element, 1)[0]
-
-        with forever():
-            old = seen.value
-            low, *high = encode([change(unpack(old))], self.element)
-            new = (
-                cast(low, u64) | cast(high[0], u64) << 32
-                if high
-                else old & ~(const(keep, word) << shift) | low << shift
-            )
-            found = emit("compare_exchange", word, address, old, new)
-            break_if(found == old)
-            seen.value = found
-        return unpack(seen.value)
+        trace = current()
+        if not trace.target.has_atomic(op, self.element):
+            raise KernelError(f"this device has no atomic {op} of {self.element}: ask `target.has_atomic` first")
+        trace.reads.add(self._name)
+        trace.writes.add(self._name)
+        address = self._address(index, 0, self.element.size)
+        return emit("atomic", self.type, address, as_type(value, self.type), detail=op)

@@ -7,11 +7,12 @@ from typing import Any
 from torch_keel.lang.complex import Complex
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
-from torch_keel.lang.types import Type, boolean, f32, i32, signed, u32, u64, unsigned
+from torch_keel.lang.types import Type, boolean, f32, f64, i32, signed, u32, u64, unsigned
 from torch_keel.lang.values import Value, as_type, const, pure, type_of
 
-# The device's own functions. All but the first six exist for f32 alone, and Vulkan promises little about them.
-_NATIVE = ("floor", "ceil", "trunc", "round", "sqrt", "rsqrt", "exp2", "log2", "sin", "cos")
+# The device's own functions. Vulkan promises little about the last two.
+_NATIVE: dict[Type, tuple[str, ...]] = {f64: ("floor", "ceil", "trunc", "round", "sqrt", "rsqrt")}
+_NATIVE[f32] = (*_NATIVE[f64], "exp2", "log2")
 
 
 def cast(x: Any, type_: Type) -> Any:
@@ -129,7 +130,7 @@ def conj(x: Any) -> Any:
 
 def native(name: str, x: Value) -> Value:
     """One of the device's own functions; `round` goes to even. Ops use `lang.maths`, which is accurate."""
-    if name not in _NATIVE or not x.type.is_float or (x.type is not f32 and name in _NATIVE[6:]):
+    if name not in _NATIVE.get(x.type, ()):
         raise KernelError(f"there is no native {name} of {x.type}")
     return pure(name, x.type, x)
 

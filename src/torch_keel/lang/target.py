@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch_keel.lang.types import Element, float32
+
 # The most loop iterations of one invocation, all its loops together. It bounds a workgroup's time, and is half
 # the count at which Mesa 22's software driver silently ends loops. The checked lowering enforces it.
 MOST_TRIPS = 32_000
@@ -36,6 +38,12 @@ class Target:
     def group_size(self, wanted: int = 256) -> int:
         """A power of two, up to `wanted`, that the device takes as a workgroup's size."""
         return min(wanted, 1 << self.max_invocations.bit_length() - 1)
+
+    def has_atomic(self, op: str, element: Element) -> bool:
+        """Whether a buffer of the element takes an atomic "add", "min" or "max"."""
+        if element.type.is_integer:
+            return element.size == 4 or (element.size == 8 and "int64_atomics" in self.features)
+        return op == "add" and element is float32 and "float_atomics" in self.features
 
 
 class Lowering(NamedTuple):

@@ -41,7 +41,7 @@ _EXTENDED: dict[str, tuple[str, ...]] = {
     "highest_bit": ("", "", "FindUMsb"),
     "round": ("RoundEven",),
     "rsqrt": ("InverseSqrt",),
-    **{name: (name.title(),) for name in ("fma", "floor", "ceil", "trunc", "sqrt", "exp2", "log2", "sin", "cos")},
+    **{name: (name.title(),) for name in ("fma", "floor", "ceil", "trunc", "sqrt", "exp2", "log2")},
 }
 _ATOMICS = {
     "add": ("AtomicFAddEXT", "AtomicIAdd", "AtomicIAdd"),
@@ -263,10 +263,6 @@ class _Emitter:
     def on_atomic(self, node: ir.Node, address: int, value: int) -> int:
         name = _ATOMICS[node.detail][_KINDS[node.type.kind]]
         return self._atomic(name, node.type, self.physical(address, node.type, 4)[0], n.DEVICE_SCOPE, value)
-
-    def on_compare_exchange(self, node: ir.Node, address: int, old: int, new: int) -> int:
-        pointer, relaxed = self.physical(address, node.type, 4)[0], self.module.constant(0)
-        return self._atomic("AtomicCompareExchange", node.type, pointer, n.DEVICE_SCOPE, relaxed, new, old)
 
     def item(self, array: ir.Array, type_: Type, indices: tuple[int, ...]) -> int:
         m, whole = self.module, self.ids[id(array)]

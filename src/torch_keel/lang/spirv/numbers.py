@@ -13,7 +13,7 @@ OPCODES = {
     "IEqual": 170, "INotEqual": 171, "ULessThan": 176, "SLessThan": 177, "ULessThanEqual": 178, "SLessThanEqual": 179,
     "FOrdEqual": 180, "FUnordNotEqual": 183, "FOrdLessThan": 184, "FOrdLessThanEqual": 188, "ShiftRightLogical": 194,
     "ShiftRightArithmetic": 195, "ShiftLeftLogical": 196, "BitwiseOr": 197, "BitwiseXor": 198, "BitwiseAnd": 199,
-    "Not": 200, "BitCount": 205, "ControlBarrier": 224, "AtomicCompareExchange": 230, "AtomicIAdd": 234,
+    "Not": 200, "BitCount": 205, "ControlBarrier": 224, "AtomicIAdd": 234,
     "AtomicSMin": 236, "AtomicUMin": 237, "AtomicSMax": 238, "AtomicUMax": 239, "LoopMerge": 246, "SelectionMerge": 247,
     "Label": 248, "Branch": 249, "BranchConditional": 250, "Return": 253, "GroupNonUniformShuffle": 345,
     "GroupNonUniformShuffleXor": 346, "TypeCooperativeMatrixKHR": 4456, "CooperativeMatrixLoadKHR": 4457,
@@ -21,7 +21,7 @@ OPCODES = {
 }  # fmt: skip
 
 EXTENDED = {
-    "RoundEven": 2, "Trunc": 3, "FAbs": 4, "SAbs": 5, "Floor": 8, "Ceil": 9, "Sin": 13, "Cos": 14, "Exp2": 29,
+    "RoundEven": 2, "Trunc": 3, "FAbs": 4, "SAbs": 5, "Floor": 8, "Ceil": 9, "Exp2": 29,
     "Log2": 30, "Sqrt": 31, "InverseSqrt": 32, "FMin": 37, "UMin": 38, "SMin": 39, "FMax": 40, "UMax": 41, "SMax": 42,
     "Fma": 50, "UnpackHalf2x16": 62, "FindUMsb": 75,
 }  # fmt: skip
