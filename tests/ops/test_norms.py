@@ -47,3 +47,8 @@ def test_softmax(function, shape, dim):
 def test_softmax_of_special_values():
     x = torch.tensor([[0, -torch.inf, 1e30], [-torch.inf] * 3, [torch.nan, 0, 1], [torch.inf, 0, 1]])
     same_as_cpu(lambda x: (x.softmax(1), torch.ops.aten._safe_softmax(x, 1)), x)
+
+
+def test_safe_softmax_tells_a_nan_from_a_masked_row():
+    inf, nan = float("inf"), float("nan")
+    same_as_cpu(torch.ops.aten._safe_softmax, torch.tensor([[nan, -inf], [-inf, nan], [-inf, -inf], [0, -inf]]), 1)

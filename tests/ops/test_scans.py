@@ -49,3 +49,11 @@ def test_gradients_in_place_and_out():
 @pytest.mark.parametrize("shape", [(), (0, 3), (3, 0)])
 def test_empty_and_0_dim(shape):
     same_as_cpu(lambda x: (x.cumsum(0), x.cummax(-1)), torch.ones(shape))
+
+
+@pytest.mark.parametrize("length", [4, 300])
+def test_a_nan_stays_in_logcumsumexp(length):
+    x = torch.randn(4, length)
+    x[0, 0] = x[1:, 1] = math.nan
+    x[2, 0], x[3, 2] = -math.inf, math.inf
+    same_as_cpu(lambda x: x.logcumsumexp(1), x)

@@ -227,12 +227,12 @@ class LogSumExp(Reducer):
 
     def combine(self, a: State, b: State) -> State:
         x, y = k.cast(a[0], self.type.real), k.cast(b[0], self.type.real)
-        high, low = k.where(x < y, (b, a), (a, b))
+        high, low = k.where((x < y) | k.isnan(y), (b, a), (a, b))  # a NaN must be the one that is kept
         gap = k.where(high[0] == low[0], 0.0, low[0] - high[0])  # two infinities have no difference
         merged = high[0], high[1] + low[1] * maths.exp(gap)
         if self.type.is_complex:  # a logarithm at each step stays on the CPU's branch
             merged = self.start(self.result(*merged), None)
-        return tuple(k.where(k.where(x < y, x, y) == -math.inf, high, merged))
+        return tuple(k.where(k.cast(low[0], self.type.real) == -math.inf, high, merged))
 
     @staticmethod
     def result(largest: Any, total: Any) -> Any:

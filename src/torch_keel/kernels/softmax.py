@@ -48,7 +48,7 @@ def _probability(x: Any, peak: Any, scale: Any) -> Any:
 
 
 def _safe_probability(x: Any, peak: Any, scale: Any) -> Any:
-    return k.where((peak == -float("inf")) & ~k.isnan(x), 0.0, _probability(x, peak, scale))
+    return k.where(peak == -float("inf"), 0.0, _probability(x, peak, scale))
 
 
 def _log_probability(x: Any, peak: Any, log_total: Any) -> Any:
@@ -64,7 +64,8 @@ _FORMS = {
 
 def softmax(plan: Plan, out: View, x: View, axis: int, form: str) -> None:
     type_, (finish, final) = x.element.type, _FORMS[form]
-    stages = [Stage(Peak(type_), first, as_is, 1), Stage(Sum(type_), _exponential, finish, 1)]
+    peak = Extreme(type_, True) if form == "safe" else Peak(type_)  # a NaN among minus infinities must be seen
+    stages = [Stage(peak, first, as_is, 1), Stage(Sum(type_), _exponential, finish, 1)]
     normalize(plan, stages, final, [out], [x], [axis])
 
 
