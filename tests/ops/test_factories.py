@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from harness import run_planner
+from harness import run_planner, same_as_cpu
 from torch_keel import lang as k
 from torch_keel.kernels.elementwise import elementwise
 from torch_keel.kernels.triangles import Triangle
@@ -56,3 +56,8 @@ def test_places_in_a_triangle_too_large_for_float32():
     assert torch.equal(
         torch.stack(run_planner(planner, rows * (rows + 1) // 2 + columns)), torch.stack([rows, columns])
     )
+
+
+@pytest.mark.parametrize(("start", "base"), [(400, 10), (0.5, -2), (-1, 0)])
+def test_a_lone_power_that_is_not_finite(start, base):
+    same_as_cpu(lambda like: torch.logspace(start, 1, 1, base, device=like.device), torch.ones(1))

@@ -108,3 +108,19 @@ def test_bad_geometry_raises_as_on_the_cpu(bad):
     for device in ("cpu", "keel"):
         with pytest.raises(RuntimeError):
             bad(torch.ones(1, 1, 4, 4, device=device))
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_a_volume_is_zero_at_an_infinite_point(mode):
+    x, grid = torch.randn(1, 2, 3, 3, 3), torch.rand(1, 1, 1, 3, 3)
+    grid[..., 0, 0], grid[..., 1, 2] = float("inf"), -float("inf")
+    same_as_cpu(F.grid_sample, x.requires_grad_(), grid.requires_grad_(), mode, align_corners=False)
+
+
+def test_the_nearest_pixel_gives_its_grid_no_gradient_even_if_infinite():
+    x, grid = torch.full((1, 1, 2, 2), float("inf")), torch.rand(1, 2, 2, 2).requires_grad_()
+    same_as_cpu(F.grid_sample, x, grid, "nearest", align_corners=False)
+
+
+def test_adaptive_max_pooling_of_a_lone_image_with_no_channels():
+    same_as_cpu(F.adaptive_max_pool2d, torch.empty(0, 4, 4), 2)

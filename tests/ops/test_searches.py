@@ -72,3 +72,7 @@ def test_histc_counts_integers_as_cuda_does():
 
 def test_histogramdd():
     same_as_cpu(torch.histogramdd, torch.randn(4, 50, 2), [3, 4], density=True)
+
+
+def test_histc_of_one_large_value():
+    assert torch.full((2,), 1e10, device="keel").histc(5).tolist() == [0, 0, 2, 0, 0]

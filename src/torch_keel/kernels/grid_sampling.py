@@ -9,7 +9,7 @@ import operator
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import generate
+from torch_keel.kernels.elementwise import fill, generate
 from torch_keel.kernels.layout import Strided
 from torch_keel.kernels.reduce import fold
 from torch_keel.kernels.reducers import Sum
@@ -75,6 +75,8 @@ class Sampler(NamedTuple):
         for place, weight, slope in zip(places, weights, slopes):
             valid = (place >= 0) & (place < size) & ~k.isnan(place)
             index = k.least(k.cast(k.where(valid, place, 0.0), length.type), length - 1)
+            if len(self.sizes) == 3:  # the CPU reads zero at a point that is not finite, but only in a volume
+                weight = k.where(valid, weight, 0.0)
             taps.append(_Tap(index, valid, weight, slope * stretch))
         return taps
 
@@ -113,6 +115,9 @@ def _by_coordinate(point: list[Any], channel: Any, grad: Strided, x: Strided, sa
 
 
 def grid_gradient(plan: Plan, out: View, grad: View, x: View, sampler: Sampler) -> None:
+    if sampler.mode == "nearest":
+        fill(plan, out, 0)
+        return
     parts = [out.select(out.ndim - 1, i) for i in range(out.shape[-1])]
     arguments = (Strided.of(grad), Strided.of(x), sampler)
     total = Sum(out.element.type, len(parts))

@@ -59,7 +59,8 @@ def _space(name: str, out: Tensor, start: Any, end: Any, count: int, base: float
     if out.numel() != count:
         out.resize_(count)
     if count == 1:
-        return out.fill_(start if base is None else base**start)
+        only = start if base is None else torch.logspace(start, end, 1, base, dtype=out.dtype, device="cpu").item()
+        return out.fill_(only)
     return _fill_spaced(out, start, end, (end - start) / (count - 1), base) if count else out
 
 

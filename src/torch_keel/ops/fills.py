@@ -9,7 +9,7 @@ import torch
 
 from torch_keel import lang as k
 from torch_keel.kernels import elementwise as kernels
-from torch_keel.ops import tensors
+from torch_keel.ops import overlap, tensors
 from torch_keel.ops.dtypes import DTYPES, element_of
 from torch_keel.ops.layouts import broadcast, preserved_strides, wrap_axis
 from torch_keel.ops.planning import planned
@@ -48,6 +48,9 @@ def fill_(plan: Plan, target: View, value: Any) -> View:
     if value.ndim:
         raise RuntimeError(f"fill_ only supports 0-dimension value tensor but got tensor with {value.ndim} dimensions.")
     return kernels.copy(plan, target, value)
+
+
+overlap.let_source_overlap("fill_.Tensor")
 
 
 def _new(plan: Plan, shape: Any, dtype: Any = None, layout: Any = None, pin_memory: Any = None, **_: Any) -> View:

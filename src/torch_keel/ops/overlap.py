@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from torch_keel.ops import tensors
+from torch_keel.ops import registry, tensors
 from torch_keel.runtime.view import View
 
 SHARED = (
@@ -27,6 +28,12 @@ def refuse_self_overlap(view: View) -> None:
 def _bytes(tensor: Tensor) -> range:
     start = tensor.data_ptr()
     return range(start, start + tensors.span(tensor.shape, tensor.stride()) * tensor.element_size())
+
+
+def share_storage(target: Tensor, other: Any) -> bool:
+    if not isinstance(other, Tensor):
+        return False
+    return other.data_ptr() >> tensors.OFFSET_BITS == target.data_ptr() >> tensors.OFFSET_BITS
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -60,3 +67,15 @@ def refuse_sharing(name: str, target: Tensor, others: Sequence[Any]) -> None:
         if isinstance(other, Tensor) and other.data_ptr() == start and other.numel() and target.numel():
             if other.is_contiguous() and target.is_contiguous():
                 raise RuntimeError(f"{name}: {SHARED}")
+
+
+def let_source_overlap(name: str) -> None:
+    """Lets the last argument of a registered op be a part of the first, as in `x.fill_(x[0])`, which the CPU takes."""
+    kernel = registry.KERNELS[name]
+
+    @functools.wraps(kernel)
+    def from_a_copy(target: Tensor, *args: Any) -> Any:
+        *others, source = args
+        return kernel(target, *others, source.clone() if share_storage(target, source) else source)
+
+    registry.KERNELS[name] = from_a_copy

@@ -113,3 +113,14 @@ def test_a_bad_index_raises(either_path, kind, write):
         write(x, torch.tensor([0, bad]).to("keel"), torch.ones(2).to("keel"))
         with pytest.raises(kind, match=f"index {bad} is out of bounds"):
             x.cpu()
+
+
+@pytest.mark.parametrize("place", [0, 3])
+def test_filling_from_an_element_of_the_target(place):
+    def fills(x, index):
+        a, b, c, d, e, f = (x.clone() for _ in range(6))
+        a[x > 0], b[x > 0] = a[place], b[place : place + 1]
+        filled = c.fill_(c[place]), d.masked_fill_(x > 0, d[place]), e.index_fill_(0, index, e[place])
+        return a, b, *filled, f.masked_scatter_(x > 0, f[place:5])
+
+    same_as_cpu(fills, torch.tensor([-1.0, -2, -3, -4, -5, 6, 7]), torch.tensor([1, 5]))

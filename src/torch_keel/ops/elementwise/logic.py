@@ -10,7 +10,7 @@ import torch
 
 from torch_keel import lang as k
 from torch_keel.lang import maths
-from torch_keel.ops import registry
+from torch_keel.ops import overlap, registry
 from torch_keel.ops.elementwise.definitions import define
 
 
@@ -92,3 +92,4 @@ def _reading_wider_values(name: str) -> None:
 
 _reading_wider_values("masked_fill.Tensor")
 _reading_wider_values("masked_fill_.Tensor")
+overlap.let_source_overlap("masked_fill_.Tensor")

@@ -16,7 +16,7 @@ from torch_keel.ops import tensors
 from torch_keel.ops.checks import must_repeat
 from torch_keel.ops.indexing.masks import masked_select
 from torch_keel.ops.layouts import broadcast, elementwise_strides
-from torch_keel.ops.overlap import refuse_sharing
+from torch_keel.ops.overlap import refuse_sharing, share_storage
 from torch_keel.ops.planning import operation
 from torch_keel.ops.registry import direct
 from torch_keel.runtime.plan import Plan
@@ -120,20 +120,16 @@ def index_put_(
             "Index put requires the source and destination dtypes match, "
             f"got {x.dtype} for the destination and {values.dtype} for the source."
         )
-    refuse_sharing("index_put_", x, [values])
     *before, mask = indices or [None]
-    if not add and mask is not None and mask.dtype is torch.bool and not values.dim() and tensors.is_ours(x):
-        if all(each is None for each in before):
-            # One value through one mask needs no count, so the host does not wait.
-            _check_mask(x, mask, len(before))
-            return x.masked_fill_(
-                mask.to(x.device).view(*mask.shape, *[1] * (x.dim() - len(before) - mask.dim())), values
-            )
-    storage = x.data_ptr() >> tensors.OFFSET_BITS
-    refuse_sharing("index_put_", x, indices)
+    one_value = not add and values.numel() == 1 and tensors.is_ours(x)
+    if one_value and mask is not None and mask.dtype is torch.bool and all(each is None for each in before):
+        # One value through one mask needs no count, so the host does not wait.
+        _check_mask(x, mask, len(before))
+        after = [1] * (x.dim() - len(before) - mask.dim())
+        return x.masked_fill_(mask.to(x.device).view(*mask.shape, *after), values.view(()) if values.dim() else values)
+    refuse_sharing("index_put_", x, [values, *indices])
     positions = [
-        each.clone() if each is not None and each.data_ptr() >> tensors.OFFSET_BITS == storage else each
-        for each in _positions(x, indices)
+        each.clone() if each is not None and share_storage(x, each) else each for each in _positions(x, indices)
     ]
     return _put(x, positions, values, add)  # type: ignore[no-any-return]
 

@@ -110,18 +110,12 @@ def masked_scatter_(plan: Plan, x: View, mask: View, source: View) -> View:
     if broadcast(x.shape, mask.shape) != x.shape:
         raise RuntimeError(f"masked_scatter: a mask of shape {list(mask.shape)} does not expand to {list(x.shape)}")
     flat = movable(reshaped(plan, source, source.numel))
-    for_each_set(
-        plan,
-        pack(plan, mask.expand(x.shape)),
-        x.shape,
-        x.strides,
-        _place,
-        movable(x),
-        flat,
-        flat.strides[0],
-        flat.numel,
-    )
+    packed = pack(plan, mask.expand(x.shape))
+    for_each_set(plan, packed, x.shape, x.strides, _place, movable(x), flat, flat.strides[0], flat.numel)
     return x
+
+
+overlap.let_source_overlap("masked_scatter_")
 
 
 @planned("masked_scatter")

@@ -167,6 +167,9 @@ def index_fill(plan: Plan, x: View, dim: int, index: View, value: Any) -> None:
     store(plan, lookup, value, False)
 
 
+overlap.let_source_overlap("index_fill_.int_Tensor")
+
+
 @updating("put", keeps_strides=True)
 def put(plan: Plan, x: View, index: View, source: View, add: bool = False) -> None:
     rehearse(aten.put.default, x, index, source)

@@ -81,6 +81,7 @@ def _even_bin(x: Any, element: k.Element, low: Any, high: Any, bins: Any) -> Any
         with k.exact():
             scaled = k.rounded(k.rounded(x - low, element) * k.cast(bins, x.type), element)
             place = k.cast(k.rounded(maths.divide(scaled, k.rounded(high - low, element)), element), k.i64)
+        place = k.where(low == high, bins // 2, place)  # one value, so large that its margin was rounded away
     return k.where((x >= low) & (x <= high), k.greatest(k.least(place, bins - 1), 0), _OUTSIDE)
 
 
