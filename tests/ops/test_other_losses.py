@@ -63,3 +63,8 @@ def test_a_masked_load_of_a_wild_index_is_not_made_by_the_plain_lowering():
     subprocess.run(
         [sys.executable, "-c", program], env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True
     )
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss])
+def test_a_target_of_another_dtype(loss):
+    same_as_cpu(lambda x, y: (loss(x, y), loss(x, y, reduction="none")), torch.randn(5, 3), torch.randint(9, (5, 3)))

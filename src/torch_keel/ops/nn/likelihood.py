@@ -10,11 +10,10 @@ from torch_keel.kernels.elementwise import as_bits, fill, for_each, generate
 from torch_keel.kernels.layout import Strided, divisors, unravel
 from torch_keel.kernels.reduce import fold
 from torch_keel.kernels.reducers import Sum, average
+from torch_keel.ops.nn.pointwise_losses import MEAN, NONE
 from torch_keel.ops.planning import planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
-
-_NONE, _MEAN = 0, 1
 
 
 class _Labels(NamedTuple):
@@ -88,13 +87,13 @@ def _forward(
 ) -> tuple[View, View]:
     scores, target, labels = _batched(image, x, target, weight, ignored)
     total = plan.empty((), x.element)
-    if reduction == _NONE and x.ndim > 1:
+    if reduction == NONE and x.ndim > 1:
         out = plan.empty(target.shape, x.element)
         generate(plan, _weighted, [out], Strided.of(scores), labels)
         return out, fill(plan, total, 0)
     out, reducer = plan.empty((), x.element), Sum(x.element.type, 2)
     arguments = divisors(target.shape), Strided.of(scores), labels
-    finish = _mean if reduction == _MEAN else None
+    finish = _mean if reduction == MEAN else None
     fold(plan, reducer, [out.view(1), total.view(1)], target.numel, _sample, *arguments, finish=finish, adjacent=True)
     return out, total
 
@@ -103,14 +102,14 @@ def _backward(
     image: bool, plan: Plan, grad: View, x: View, target: View, weight: Any, reduction: int, ignored: int, total: View
 ) -> View:
     scores, target, labels = _batched(image, x, target, weight, ignored)
-    each = reduction == _NONE and x.ndim > 1
+    each = reduction == NONE and x.ndim > 1
     if total.numel != 1 or (grad.shape != target.shape if each else grad.numel != 1):
         raise RuntimeError(f"{plan.name}: a gradient of shape {list(grad.shape)} does not fit the loss")
     out = plan.empty(x.shape, x.element)
     fill(plan, as_bits(out), 0)
     grads = Strided.of(grad if each else grad.view().expand(target.shape))
     written = Strided.of(out.view(*scores.shape))
-    for_each(plan, _slope, target.shape, written, grads, total if reduction == _MEAN else None, labels)
+    for_each(plan, _slope, target.shape, written, grads, total if reduction == MEAN else None, labels)
     return out
 
 

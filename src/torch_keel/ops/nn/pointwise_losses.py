@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import contiguous, elementwise
+from torch_keel.kernels.elementwise import elementwise
 from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Sum
+from torch_keel.kernels.reducers import Sum, average
 from torch_keel.lang import maths
 from torch_keel.ops.checks import expect_floats
 from torch_keel.ops.dtypes import DTYPES, element_of
@@ -23,53 +24,72 @@ from torch_keel.runtime.view import View
 NONE, MEAN = 0, 1  # of PyTorch's reductions; the third is the sum
 
 
+@dataclass(frozen=True)
+class _Converting:
+    """A function whose operands are first brought to one type."""
+
+    function: Callable[..., Any]
+    type: k.Type
+
+    def __call__(self, *operands: Any) -> Any:
+        return self.function(*(x if x is None else k.cast(x, self.type) for x in operands))
+
+
 def _operands(plan: Plan, inputs: tuple[Any, ...], element: k.Element | None) -> tuple[list[Any], View]:
-    """The inputs in one dtype and one shape, and the first of them."""
+    """The inputs in one shape, and the layout of a result for each element."""
     views = [x for x in inputs if isinstance(x, View)]
     element = element or element_of(functools.reduce(torch.promote_types, [DTYPES[x.element] for x in views]))
     shape = broadcast(*(x.shape for x in views))
-
-    def operand(x: Any) -> Any:
-        if isinstance(x, View):
-            return (x if x.element.type is element.type else contiguous(plan, x, element)).expand(shape)
-        return x if x is None else k.Scalar(x, element.type)
-
-    operands = [operand(x) for x in inputs]
     like = View(-1, element, shape, elementwise_strides(shape, views))
     expect_floats(plan.name, like)
-    return operands, like
 
+    def operand(x: Any) -> Any:
+        return x.expand(shape) if isinstance(x, View) else x if x is None else k.Scalar(x, element.type)
 
-def _scaled(total: Any, factor: Any) -> Any:
-    return total * factor
+    return [operand(x) for x in inputs], like
 
 
 def _loss(plan: Plan, loss: Callable[..., Any], reduction: int, *inputs: Any, element: k.Element | None = None) -> View:
     operands, like = _operands(plan, inputs, element)
+    loss = _Converting(loss, like.element.type)
     if reduction == NONE:
         out = plan.empty(like.shape, like.element, like.strides)
         elementwise(plan, loss, [out], operands, cost=40)
         return out
     out, type_ = plan.empty((), like.element), like.element.type
-    factor = k.Scalar(_share(reduction, like.numel), type_)
-    reduce(plan, Sum(type_), [out], operands, range(like.ndim), loss, _scaled, [factor], cost=40)
+    count = k.Scalar(like.numel if reduction == MEAN else 1, type_)
+    reduce(plan, Sum(type_), [out], operands, range(like.ndim), loss, average, [count], cost=40)
     return out
 
 
-def _share(reduction: int, count: int) -> float:
-    return 1.0 if reduction != MEAN else 1 / count if count else float("nan")
-
-
 def _chained(grad: Any, share: Any, slope: Callable[..., Any], *inputs: Any) -> Any:
-    return slope(*inputs) * grad * share
+    return slope(*inputs) * k.cast(grad, share.type) * share
 
 
 def _gradient(plan: Plan, slope: Callable[..., Any], reduction: int, grad: View, x: View, *others: Any) -> View:
     (*operands, grad), like = _operands(plan, (x, *others, grad), x.element)
     out = plan.empty(like.shape, like.element, like.strides)
-    share = k.Scalar(_share(reduction, like.numel), like.element.type)
-    elementwise(plan, _chained, [out], [grad, share, slope, *operands], cost=40)
+    share = k.Scalar(1 / max(x.numel, 1) if reduction == MEAN else 1, like.element.type)
+    elementwise(plan, _chained, [out], [grad, share, _Converting(slope, like.element.type), *operands], cost=40)
     return out
+
+
+def _squared_error(x: Any, y: Any) -> Any:
+    return (x - y) * (x - y)
+
+
+def _squared_error_slope(x: Any, y: Any) -> Any:
+    return 2 * (x - y)
+
+
+@planned("mse_loss")
+def mse(plan: Plan, x: View, y: View, reduction: int = MEAN) -> View:
+    return _loss(plan, _squared_error, reduction, x, y)
+
+
+@planned("mse_loss_backward")
+def mse_backward(plan: Plan, grad: View, x: View, y: View, reduction: int) -> View:
+    return _gradient(plan, _squared_error_slope, reduction, grad, x, y)
 
 
 def _smooth_l1(x: Any, y: Any, beta: Any) -> Any:
