@@ -17,8 +17,8 @@ from torch_keel.runtime.view import View, positions
 
 
 @dataclass(frozen=True)
-class _Winner(ArgExtreme):
-    """The largest value and its index. As on the CPU, the first of equals wins, but the last NaN."""
+class Winner(ArgExtreme):
+    """An item is a value and its index. As on the CPU, the first of equals wins, but the last NaN."""
 
     largest: bool = True
 
@@ -50,7 +50,7 @@ def _candidate(at: Any, number: Any, x: Strided, sizes: Any, window: Window) -> 
 
 def max_pool(plan: Plan, y: View, indices: View, x: View, window: Window) -> None:
     arguments = (Strided.of(x), x.shape[-len(window.taps) :], window)
-    fold(plan, _Winner(x.element.type), [y, indices], k.Const(window.size), _candidate, *arguments)
+    fold(plan, Winner(x.element.type), [y, indices], k.Const(window.size), _candidate, *arguments)
 
 
 def _covers(window: Window) -> list[int]:
@@ -129,7 +129,7 @@ def average_pool_gradient(plan: Plan, out: View, grad: View, window: Window, cou
     fold(plan, Sum(grad.element.type), [out], k.Const(math.prod(_covers(window))), _share, *arguments)
 
 
-def _bin(index: Any, bins: Any, size: Any) -> tuple[Any, Any]:
+def adaptive_bin(index: Any, bins: Any, size: Any) -> tuple[Any, Any]:
     """The first and the number of the positions, of `size`, that one of `bins` overlaps."""
     wide = k.cast(index, k.i64) * size
     start, end = wide // bins, (wide + size + bins - 1) // bins
@@ -141,10 +141,10 @@ def _adaptive_share(at: Any, number: Any, source: Strided, spans: Any, mine: Any
     plane, here = _split(at, mine)
     found, exists, count = [], True, 1
     for position, step, bins, size in zip(here, unravel(number, spans), mine, theirs):
-        start, length = _bin(position, bins, size)
+        start, length = adaptive_bin(position, bins, size)
         found.append(start + step)
         exists = (step < length) & exists
-        count = (_bin(start + step, size, bins)[1] if backward else length) * count
+        count = (adaptive_bin(start + step, size, bins)[1] if backward else length) * count
     return _divided(source.get([*plane, *found], exists), count), exists
 
 

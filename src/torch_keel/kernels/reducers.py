@@ -8,6 +8,7 @@ from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.lang import maths
+from torch_keel.lang.maths import floats
 
 State = tuple[Any, ...]
 
@@ -58,11 +59,6 @@ class Product(Reducer):
         return (a[0] & b[0] if self.type is k.boolean else a[0] * b[0],)
 
 
-def _float_layout(type_: k.Type) -> tuple[int, int]:
-    """The bits of a float's fraction, and its exponent's bias."""
-    return (23, 127) if type_.bits == 32 else (52, 1023)
-
-
 @dataclass(frozen=True)
 class ScaledProduct(Reducer):
     """Floats as a fraction and a power of two, so that a part of a row cannot overflow where the whole does not."""
@@ -75,7 +71,8 @@ class ScaledProduct(Reducer):
         return k.const(1, self.type), k.const(0, k.i32)
 
     def start(self, item: Any, position: Any) -> State:
-        x, (shift, bias) = k.cast(item, self.type), _float_layout(self.type)
+        x = k.cast(item, self.type)
+        shift, bias = floats.digits(x) - 1, floats.bias(x)
         bits = k.bitcast(x, k.signed(self.type))
         exponent = bits >> shift & 2 * bias + 1
         power = k.where((exponent == 0) | (exponent > 2 * bias), 0, exponent - bias)
@@ -87,11 +84,11 @@ class ScaledProduct(Reducer):
 
     @staticmethod
     def result(fraction: Any, power: Any) -> Any:
-        shift, bias = _float_layout(fraction.type)
+        bias = floats.bias(fraction)
         with k.exact():
             for _ in range(2):
                 step = k.greatest(k.least(power, bias), 1 - bias)
-                fraction *= k.bitcast(k.cast(step + bias, k.signed(fraction.type)) << shift, fraction.type)
+                fraction *= floats.two_to(step, fraction)
                 power -= step
         return fraction
 

@@ -4,32 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.layout import Strided, ceil_div, divisors, dot, unravel
+from torch_keel.kernels.pooling import Winner, adaptive_bin
 from torch_keel.kernels.reduce import fold
-from torch_keel.kernels.reducers import ArgExtreme, State
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View, dense_strides
 
 
-@dataclass(frozen=True)
-class _Largest(ArgExtreme):
-    """Items bring their own positions. As in the CPU's pooling, the last NaN wins."""
-
-    def start(self, item: Any, position: Any) -> State:
-        return super().start(*item)
-
-    def combine(self, a: State, b: State) -> State:
-        value, position = super().combine(a, b)
-        return value, k.where(k.isnan(a[0]) & k.isnan(b[0]), k.greatest(a[1], b[1]), position)
-
-
 def _adaptive(at: list[Any], axis: int, size: Any, count: Any, _: Any) -> tuple[Any, Any]:
-    o = k.cast(at[2 + axis], k.i64)
-    return k.cast(o * size // count, size.type), k.cast(((o + 1) * size + count - 1) // count, size.type)
+    return adaptive_bin(at[2 + axis], count, size)
 
 
 def _fractional(at: list[Any], axis: int, size: Any, count: Any, details: Any) -> tuple[Any, Any]:
@@ -39,27 +25,25 @@ def _fractional(at: list[Any], axis: int, size: Any, count: Any, details: Any) -
     with k.exact():
         shifted = k.cast((k.cast(at[2 + axis], alpha.type) + sample) * alpha, size.type)
         start = shifted - k.cast(sample * alpha, size.type)
-    start = k.where(at[2 + axis] == count - 1, size - length, k.least(k.greatest(start, 0), size - length))
-    return start, start + length
+    return k.where(at[2 + axis] == count - 1, size - length, k.least(k.greatest(start, 0), size - length)), length
 
 
 def _item(at: list[Any], step: Any, x: Strided, shape: Any, longest: Any, bounds: Any, details: Any) -> Any:
     places = []
     valid: Any = True
     for axis, (within, (size, count, _)) in enumerate(zip(unravel(step, longest), shape)):
-        start, stop = bounds(at, axis, size, count, details)
+        start, length = bounds(at, axis, size, count, details)
         places.append(start + within)
-        valid &= places[-1] < stop
+        valid &= within < length
     return (x.get([*at[:2], *places], valid), dot(places, [stride for _, _, stride in shape])), valid
 
 
 def _pool(plan: Plan, outputs: Sequence[View], x: View, longest: Sequence[int], bounds: Any, details: Any) -> None:
+    """`bounds(at, axis, size, count, details)` gives the start and the length of an output's window."""
     shape = list(zip(x.shape[2:], outputs[0].shape[2:], dense_strides(x.shape[2:])))
     arguments = (Strided.of(x), shape, divisors(longest), bounds, details)
     adjacent = x.strides[-1] == 1 and longest[-1] >= 8
-    fold(
-        plan, _Largest(x.element.type, True), outputs, math.prod(longest), _item, *arguments, adjacent=adjacent, cost=40
-    )
+    fold(plan, Winner(x.element.type), outputs, math.prod(longest), _item, *arguments, adjacent=adjacent, cost=40)
 
 
 def adaptive_max(plan: Plan, outputs: Sequence[View], x: View) -> None:

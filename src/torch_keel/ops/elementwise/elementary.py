@@ -17,13 +17,10 @@ for _name in (
 
 
 def logaddexp(a: Any, b: Any) -> Any:
-    large, small = k.where(_real(a) < _real(b), (b, a), (a, b))
-    same_infinity = k.isinf(_real(a)) & (_real(a) == _real(b))
+    x, y = k.cast(a, a.type.real), k.cast(b, b.type.real)
+    large, small = k.where(x < y, (b, a), (a, b))
+    same_infinity = k.isinf(x) & (x == y)
     return k.where(same_infinity, large, large + maths.log1p(maths.exp(small - large)))
-
-
-def _real(x: Any) -> Any:
-    return x.real if x.type.is_complex else x
 
 
 def _logaddexp2(a: Any, b: Any) -> Any:
