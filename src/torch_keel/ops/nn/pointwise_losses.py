@@ -49,16 +49,23 @@ def _operands(plan: Plan, inputs: tuple[Any, ...], element: k.Element | None) ->
     return [operand(x) for x in inputs], like
 
 
-def _loss(plan: Plan, loss: Callable[..., Any], reduction: int, *inputs: Any, element: k.Element | None = None) -> View:
+def _loss(
+    plan: Plan,
+    loss: Callable[..., Any],
+    reduction: int,
+    *inputs: Any,
+    element: k.Element | None = None,
+    cost: float = 4,
+) -> View:
     operands, like = _operands(plan, inputs, element)
     loss = _Converting(loss, like.element.type)
     if reduction == NONE:
         out = plan.empty(like.shape, like.element, like.strides)
-        elementwise(plan, loss, [out], operands, cost=40)
+        elementwise(plan, loss, [out], operands, cost=cost)
         return out
     out, type_ = plan.empty((), like.element), like.element.type
     count = k.Scalar(like.numel if reduction == MEAN else 1, type_)
-    reduce(plan, Sum(type_), [out], operands, range(like.ndim), loss, average, [count], cost=40)
+    reduce(plan, Sum(type_), [out], operands, range(like.ndim), loss, average, [count], cost=cost)
     return out
 
 
@@ -66,11 +73,13 @@ def _chained(grad: Any, share: Any, slope: Callable[..., Any], *inputs: Any) -> 
     return slope(*inputs) * k.cast(grad, share.type) * share
 
 
-def _gradient(plan: Plan, slope: Callable[..., Any], reduction: int, grad: View, x: View, *others: Any) -> View:
+def _gradient(
+    plan: Plan, slope: Callable[..., Any], reduction: int, grad: View, x: View, *others: Any, cost: float = 4
+) -> View:
     (*operands, grad), like = _operands(plan, (x, *others, grad), x.element)
     out = plan.empty(like.shape, like.element, like.strides)
     share = k.Scalar(1 / max(x.numel, 1) if reduction == MEAN else 1, like.element.type)
-    elementwise(plan, _chained, [out], [grad, share, _Converting(slope, like.element.type), *operands], cost=40)
+    elementwise(plan, _chained, [out], [grad, share, _Converting(slope, like.element.type), *operands], cost=cost)
     return out
 
 
@@ -153,14 +162,14 @@ def _cross_entropy_slope(x: Any, y: Any, weight: Any) -> Any:
 @planned("binary_cross_entropy")
 def cross_entropy(plan: Plan, x: View, y: View, weight: View | None = None, reduction: int = MEAN) -> View:
     expect_floats(plan.name, x, y)
-    return _loss(plan, _cross_entropy, reduction, x, y, weight, element=x.element)
+    return _loss(plan, _cross_entropy, reduction, x, y, weight, element=x.element, cost=40)
 
 
 @planned("binary_cross_entropy_backward")
 def cross_entropy_backward(
     plan: Plan, grad: View, x: View, y: View, weight: View | None = None, reduction: int = MEAN
 ) -> View:
-    return _gradient(plan, _cross_entropy_slope, reduction, grad, x, y, weight)
+    return _gradient(plan, _cross_entropy_slope, reduction, grad, x, y, weight, cost=40)
 
 
 def _with_logits(x: Any, y: Any, weight: Any, positive: Any) -> Any:
@@ -173,4 +182,4 @@ def with_logits(plan: Plan, x: View, y: View, weight: Any = None, positive: Any 
     if not y.element.type.is_float:
         raise RuntimeError(f"{plan.name}: the target is {y.element}. Convert it to a floating-point dtype.")
     # The result has the target's dtype, as on the CPU, but the logits keep their precision.
-    return _loss(plan, _with_logits, reduction, x, y, weight, positive, element=y.element)
+    return _loss(plan, _with_logits, reduction, x, y, weight, positive, element=y.element, cost=40)
