@@ -1,8 +1,16 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import same_as_cpu
+from harness import run_planner, same_as_cpu
+from torch_keel import lang as k
+from torch_keel.kernels import spreading
+from torch_keel.kernels.elementwise import generate
+from torch_keel.kernels.grid_sampling import Sampler, image_gradient
+from torch_keel.kernels.layout import Strided
+from torch_keel.runtime.view import View
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -124,3 +132,21 @@ def test_the_nearest_pixel_gives_its_grid_no_gradient_even_if_infinite():
 
 def test_adaptive_max_pooling_of_a_lone_image_with_no_channels():
     same_as_cpu(F.adaptive_max_pool2d, torch.empty(0, 4, 4), 2)
+
+
+def test_a_few_points_are_spread_over_more_pixels_than_32_bits_can_number():
+    """The images would take 16 GiB, so only the launch that numbers the pixels is run."""
+    side = 2**16
+
+    def last_pixel(plan, grid, grad):
+        launches = []
+        with mock.patch.object(spreading, "generate", lambda *args, **kwargs: launches.append(args)):
+            images = View(0, k.float32, (1, 1, side, side), (0, 0, 0, 0))
+            sampler = Sampler(Strided.of(grid), (side, side), "nearest", "zeros", True)
+            image_gradient(plan.trial(), images, grad, sampler, repeatable=True)
+        ((_, function, outputs, *args),) = launches
+        results = [plan.empty(each.shape, each.element) for each in outputs]
+        generate(plan, function, results, *args)
+        return results[0]
+
+    assert run_planner(last_pixel, torch.ones(1, 1, 1, 2), torch.ones(1, 1, 1, 1)).item() == side * side - 1

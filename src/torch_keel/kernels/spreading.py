@@ -21,7 +21,8 @@ def _add(at: list[Any], table: Strided, grad: Strided, taps: Any, args: Any) -> 
             table.buffer.atomic("add", table.offset([pixel, at[-1]]), value * weight)
 
 
-def _listed(at: list[Any], taps: Any, args: Any) -> tuple[Any, ...]:
+def _listed(at: list[Any], taps: Any, args: Any, pixels: Any) -> tuple[Any, ...]:
+    """The number of `pixels` is not read, but it makes indices wide enough to count them."""
     found = taps(at, *args)
     return (*(k.where(valid, pixel, -1) for pixel, _, valid in found), *(weight for _, weight, _ in found))
 
@@ -47,7 +48,7 @@ def spread(
     elif grad.numel:
         pixels, weights = plan.empty((count, *points), k.int64), plan.empty((count, *points), held)
         lists = [view.select(0, i) for view in (pixels, weights) for i in range(count)]
-        generate(plan, _listed, lists, taps, args, cost=20 * count)
+        generate(plan, _listed, lists, taps, args, table.shape[0], cost=20 * count)
         values = plan.empty((count, *grad.shape), held)
         elementwise(plan, _weighted, [values], [grad, weights.unsqueeze(-1)])
         accumulate(plan, Lookup.slices(table, {0: pixels}, Rule(), skipped=-1), values, "sum", repeatable)
