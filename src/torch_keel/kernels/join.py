@@ -68,9 +68,8 @@ def join(plan: Plan, target: View, sources: Sequence[View], axis: int) -> None:
         if layout not in walks:
             walks[layout] = _walk(source, target.narrow(axis, start, source.shape[axis]))
         walk, width = walks[layout]
-        scale = (
-            max(walk.count, _SMALL) - 1
-        ).bit_length() + 1 >> 1  # so that at least a quarter of the invocations work
+        # Pieces within a factor of four share a launch, so that at least a quarter of its invocations work.
+        scale = ceil_div((max(walk.count, _SMALL) - 1).bit_length(), 2)
         batches[source.element, len(walk.sizes), width, scale].append((source, offset, walk))
 
     size = plan.target.group_size()

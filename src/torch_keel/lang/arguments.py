@@ -89,6 +89,12 @@ class Rows:
         self.rows = rows
 
 
+def _magic(divisor: int) -> int:
+    """Granlund and Montgomery's multiplier (1994), less its 33rd bit, which `QuickDivisor` adds back."""
+    shift = (divisor - 1).bit_length()
+    return (1 << (32 + shift)) // divisor + 1 - (1 << 32)
+
+
 class QuickDivisor:
     """Divides indices by a multiplication and a shift. `value` is the divisor itself."""
 
@@ -98,8 +104,8 @@ class QuickDivisor:
     def __rfloordiv__(self, x: Any) -> Any:
         if self._magic is None:
             return x // self.value
-        x = cast(x, u32)
-        return cast(multiply_high(x, self._magic) + x >> highest_bit(self.value - 1) + 1, i32)
+        x, shift = cast(x, u32), highest_bit(self.value - 1) + 1
+        return cast((multiply_high(x, self._magic) + x) >> shift, i32)  # an index has 31 bits, so the sum fits
 
     def __rdivmod__(self, x: Any) -> tuple[Any, Any]:
         quotient = self.__rfloordiv__(x)
@@ -204,7 +210,7 @@ class Packing:
             elif kind is Divisor:
                 self.put(index, leaf.value)
                 if not lowering.wide:
-                    self.put("I", (((1 << (leaf.value - 1).bit_length()) - leaf.value << 32) // leaf.value) + 1)
+                    self.put("I", _magic(leaf.value))
             elif kind is Scalar:
                 self._add_scalar(leaf.value, leaf.type)
             elif kind is Table:

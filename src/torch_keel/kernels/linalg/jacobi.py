@@ -84,7 +84,7 @@ class _Sweep:
         if self._team.unrolled:
             yield from ((p, q, True) for p, q in itertools.combinations(range(self._n), 2))
             return
-        last = self._n - 1 | 1
+        last = (self._n - 1) | 1
         for turn in steps(0, last):
             yield *_opponents(turn, k.least(self._table, last // 2), last), self._table <= last // 2
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -70,19 +69,22 @@ def multi_head_attention(
 
 
 @direct("_transformer_encoder_layer_fwd")
-def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
-    projections, (gelu, norm_first, epsilon) = rest[:4], rest[4:7]
-    norms, (up, up_bias, down, down_bias) = (rest[7:9], rest[9:11]), rest[11:15]
-    options: dict[str, Any] = dict(zip(("mask", "mask_type"), rest[15:]), need_weights=False)
-
+def encoder_layer(
+    x: Tensor, width: int, heads: int, in_weight: Tensor, in_bias: Tensor, out_weight: Tensor, out_bias: Tensor,
+    gelu: bool, norm_first: bool, epsilon: float,
+    first_weight: Tensor, first_bias: Tensor, second_weight: Tensor, second_bias: Tensor,
+    up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor,
+    mask: Tensor | None = None, mask_type: int | None = None,
+) -> Tensor:  # fmt: skip
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(x, x, x, width, heads, *projections, **options)[0]
+        projections = in_weight, in_bias, out_weight, out_bias
+        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, mask_type=mask_type)[0]
 
     def feed(x: Tensor) -> Tensor:
         inner = functional.linear(x, up, up_bias)
         return functional.linear(functional.gelu(inner) if gelu else inner.relu_(), down, down_bias)
 
-    for block, (weight, bias) in zip((attend, feed), norms):
+    for block, weight, bias in (attend, first_weight, first_bias), (feed, second_weight, second_bias):
         if norm_first:
             x = x + block(torch.layer_norm(x, [width], weight, bias, epsilon))
         else:

@@ -90,9 +90,10 @@ _observe = operation(_plan_observer, "fused_moving_avg_obs_fake_quant")
 
 
 @direct("_fused_moving_avg_obs_fq_helper")
-def observe_and_quantize(x: Tensor, observing: Tensor, enabled: Tensor, *rest: Any) -> Any:
-    (low, high, scale, zero), (rate, first, last, dim) = rest[:4], rest[4:8]
-    by_channel, symmetric = (*rest[8:], False, False)[:2]
+def observe_and_quantize(
+    x: Tensor, observing: Tensor, enabled: Tensor, low: Tensor, high: Tensor, scale: Tensor, zero: Tensor,
+    rate: float, first: int, last: int, dim: int, by_channel: bool = False, symmetric: bool = False,
+) -> Any:  # fmt: skip
     rows = x.movedim(dim, 0).reshape(x.shape[dim], -1) if by_channel else x.reshape(1, -1)
     if by_channel and not low.numel():
         for each, start in ((low, math.inf), (high, -math.inf), (scale, 1), (zero, 0)):

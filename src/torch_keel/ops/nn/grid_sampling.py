@@ -37,10 +37,12 @@ def grid_sample(plan: Plan, x: View, grid: View, *options: Any) -> View:
 
 
 @planned("grid_sampler_2d_backward", "grid_sampler_3d_backward", state=must_repeat)
-def grid_sample_backward(plan: Plan, grad: View, x: View, grid: View, *options: Any) -> tuple[View | None, View]:
-    sampler, shape = _sampler(plan.name, x, grid, *options[:3])
+def grid_sample_backward(
+    plan: Plan, grad: View, x: View, grid: View, mode: int, padding: int, corners: bool, wanted: list[bool]
+) -> tuple[View | None, View]:
+    sampler, shape = _sampler(plan.name, x, grid, mode, padding, corners)
     expect_shape(plan.name, "grad_output", grad, shape)
-    by_image, by_grid = plan.empty(x.shape, x.element) if options[3][0] else None, plan.empty(grid.shape, x.element)
+    by_image, by_grid = plan.empty(x.shape, x.element) if wanted[0] else None, plan.empty(grid.shape, x.element)
     kernels.grid_gradient(plan, by_grid, grad, x, sampler)
     if by_image:
         kernels.image_gradient(plan, by_image, grad, sampler, must_repeat())

@@ -17,7 +17,8 @@ from torch_keel.runtime.view import View
 
 def _axes(plan: Plan, x: View) -> int:
     axes = 3 if "3d" in plan.name else 2
-    if x.ndim not in (axes + 1, axes + 2) or 0 in x.shape[-axes - ("adaptive" not in plan.name) :]:
+    never_empty = axes if "adaptive" in plan.name else axes + 1  # the others need channels too
+    if x.ndim not in (axes + 1, axes + 2) or 0 in x.shape[-never_empty:]:
         raise RuntimeError(
             f"{plan.name}: Expected a {axes + 1}D or {axes + 2}D tensor with no size of 0 but the batch's, "
             f"but got {list(x.shape)}"
@@ -70,10 +71,11 @@ def max_pool(
 
 @planned("max_pool2d_with_indices_backward", "max_pool3d_with_indices_backward")
 def max_pool_backward(plan: Plan, grad: View, x: View, *options: Any) -> View:
-    window, space = _window(plan, x, *options[:-1])
-    _check_gradient(plan, x, space, grad, options[-1])
+    *geometry, indices = options
+    window, space = _window(plan, x, *geometry)
+    _check_gradient(plan, x, space, grad, indices)
     out = _new(plan, x, x.shape[-len(space) :])
-    kernels.max_pool_gradient(plan, out, grad, options[-1], window)
+    kernels.max_pool_gradient(plan, out, grad, indices, window)
     return out
 
 
