@@ -44,7 +44,7 @@ def visiting(words: Any, ends: Any, length: Any, sizes: Any, strides: Any, args:
     places = [k.least(position, length - 1) >> 5 for position in positions]
     for position, (word, end) in zip(positions, [(words[place], ends[place]) for place in places]):
         rest = word >> k.cast(position & 31, k.i32)
-        with k.when((position < length) & (rest & 1 != 0)):
+        with k.when((position < length) & ((rest & 1) != 0)):
             visit(k.cast(end - k.count_bits(rest), k.index_type()), dot(unravel(position, sizes), strides), *args)
 
 

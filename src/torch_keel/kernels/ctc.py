@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
 
 def _label(at: list[Any], targets: Any, lengths: Strided, blank: Any, classes: Any) -> Any:
-    real = (at[1] & 1 == 1) & (at[1] < lengths.get([at[0], 1]))
+    real = ((at[1] & 1) == 1) & (at[1] < lengths.get([at[0], 1]))
     label = k.cast(targets.get(lengths.get([at[0], 2]) + (at[1] >> 1), real), k.i64)
     known = (label >= 0) & (label < classes)
     with k.when(real & ~known):

@@ -78,7 +78,7 @@ def within(plan: Plan, out: View, x: View, p: float) -> None:
 
 def _within_slope(at: list[Any], j: Any, norm: _Norm, grad: Strided, x: Strided, distances: Strided, rows: Any) -> Any:
     low, high = k.cast(k.least(at[0], j), k.i64), k.greatest(at[0], j)
-    pair, other = [low * rows - (low * (low + 3) >> 1) + high - 1], j != at[0]
+    pair, other = [low * rows - ((low * (low + 3)) >> 1) + high - 1], j != at[0]
     return grad.get(pair, other) * norm.slope(x.get(at) - x.get([j, at[1]]), distances.get(pair, other)), other
 
 

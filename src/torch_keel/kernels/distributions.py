@@ -42,7 +42,9 @@ def gamma(draws: Draws, shape: Any) -> tuple[Any, Any]:
         y = x * maths.rsqrt(9 * d)
         # log(1 + y) less the first three terms of its series, which would cancel.
         rest = k.where(abs(y) < 0.01, y * y * y * y * (y / 5 - 0.25), maths.log1p(y) - y * (1 - y * (0.5 - y / 3)))
-        return 3 * maths.log1p(y), (y > -1) & (maths.log(mine.uniform(shape.type)) < 3 * d * rest) | ~maths.isfinite(d)
+        return 3 * maths.log1p(y), ((y > -1) & (maths.log(mine.uniform(shape.type)) < 3 * d * rest)) | ~maths.isfinite(
+            d
+        )
 
     boost = k.where(shape < 1, maths.log(draws.uniform(shape.type)) / shape, 0.0)
     return d, _first_accepted(draws, shape.type, propose) + boost

@@ -94,7 +94,7 @@ def _twiddled(values: list[k.Complex], power: Any, order: Any) -> list[k.Complex
     """Value i times root ** (i * power). Each factor is a product of few exact roots, so errors do not pile up."""
     roots: dict[int, k.Complex] = {}
     for i in range(1, len(values)):
-        part = i & -i if i & i - 1 else i // 2
+        part = i & -i if i & (i - 1) else i // 2
         roots[i] = _root(power * i, order, values[0].type.real) if i in (1, 4) else roots[part] * roots[i - part]
     return [values[0], *(values[i] * root for i, root in roots.items())]
 

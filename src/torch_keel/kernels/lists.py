@@ -63,7 +63,7 @@ def _my_row(rows: Any, count: Any) -> Any:
     with k.forever():
         low, high = bounds.value
         k.break_if(high - low <= 1)
-        middle = low + high >> 1
+        middle = (low + high) >> 1
         bounds.value = k.where(rows[middle].first <= k.group_id(), (middle, high), (low, middle))
     return rows[bounds.value[0]]
 

@@ -41,11 +41,11 @@ def word(key: Any, index: Any, draw: Any = 0) -> Any:
 
 def pick(words: list[Any], place: Any) -> Any:
     a, b, c, d = words
-    odd = place & 1 == 1
+    odd = (place & 1) == 1
     return k.where(place >= 2, k.where(odd, d, c), k.where(odd, b, a))
 
 
 def uniform(bits: Any) -> Any:
     """An f32 in [0, 1) from a u32, or an f64 from a u64."""
     type_, digits = (k.f32, 24) if bits.type.bits == 32 else (k.f64, 53)
-    return k.cast(bits >> bits.type.bits - digits, type_) * 2.0**-digits
+    return k.cast(bits >> (bits.type.bits - digits), type_) * 2.0**-digits

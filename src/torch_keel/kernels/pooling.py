@@ -28,7 +28,7 @@ class Winner(ArgExtreme):
     def combine(self, a: State, b: State) -> State:
         (x, i), (y, j) = a, b
         earlier = i < j
-        return tuple(k.where(k.where(k.isnan(x), ~(k.isnan(y) & earlier), (x > y) | (x == y) & earlier), a, b))
+        return tuple(k.where(k.where(k.isnan(x), ~(k.isnan(y) & earlier), (x > y) | ((x == y) & earlier)), a, b))
 
 
 def _flat(at: Sequence[Any], sizes: Sequence[Any]) -> Any:

@@ -37,7 +37,7 @@ class _Tile:
     def sort(self, digits: Sequence[Any], origins: Sequence[Any], rounds: Any) -> list[Any]:
         """The words in this invocation's slots, once all are in the order of `rounds` hexadecimal digits."""
         for slot, digit, origin in zip(self.slots, digits, origins):
-            self.words[_spread(slot)] = digit << _SLOT_BITS | k.cast(origin, k.u32)
+            self.words[_spread(slot)] = (digit << _SLOT_BITS) | k.cast(origin, k.u32)
         k.barrier()
         with k.loop(rounds) as round_:
             self._split(k.cast(round_, k.i32) * 4 + _SLOT_BITS)
@@ -47,15 +47,15 @@ class _Tile:
         me, size = k.local_id(), k.group_size()
         run = [_spread(me * _ITEMS) + i for i in range(_ITEMS)]
         words = [self.words[at] for at in run]
-        digits = [k.cast(word >> shift & 15, k.i32) for word in words]
+        digits = [k.cast((word >> shift) & 15, k.i32) for word in words]
         seen, ranks = k.const(0, k.u64), []
         for digit in digits:
-            ranks.append(k.cast(seen >> digit * 4, k.u32) & 15)
-            seen = seen + (k.const(1, k.u64) << digit * 4)
+            ranks.append(k.cast(seen >> (digit * 4), k.u32) & 15)
+            seen = seen + (k.const(1, k.u64) << (digit * 4))
         # The counts lie by digit, then by invocation. Digits d and d + 8 share a word, and so one scan.
         low, high = k.cast(seen, k.u32), k.cast(seen >> 32, k.u32)
         for digit, slot in enumerate(self.slots):
-            self.spare[_spread(slot)] = low >> 4 * digit & 15 | (high >> 4 * digit & 15) << 16
+            self.spare[_spread(slot)] = ((low >> (4 * digit)) & 15) | (((high >> (4 * digit)) & 15) << 16)
         k.barrier()
         sums = [0, *itertools.accumulate(self.spare[at] for at in run)]
         (before,), (total,) = group_scan(Sum(k.u32), (sums[-1],), size)
@@ -63,7 +63,7 @@ class _Tile:
             self.spare[at] = before + (total << 16) + within
         k.barrier()
         for word, digit, rank in zip(words, digits, ranks):
-            start = self.spare[_spread((digit & 7) * size + me)] >> (digit & 8) * 2 & 0xFFFF
+            start = (self.spare[_spread((digit & 7) * size + me)] >> ((digit & 8) * 2)) & 0xFFFF
             self.words[_spread(start + rank)] = word
         k.barrier()
 
@@ -71,7 +71,7 @@ class _Tile:
         """Given the values of this invocation's slots, those of other slots."""
         if values[0].type.bits == 64:
             low, high = (self.fetch([k.cast(x >> shift, k.u32) for x in values], origins) for shift in (0, 32))
-            return [k.cast(a, k.u64) | k.cast(b, k.u64) << 32 for a, b in zip(low, high)]
+            return [k.cast(a, k.u64) | (k.cast(b, k.u64) << 32) for a, b in zip(low, high)]
         k.barrier()
         for slot, value in zip(self.slots, values):
             self.spare[slot] = k.cast(value, k.u32)
@@ -130,7 +130,7 @@ def distribute(
     digits, origins = [word >> _SLOT_BITS for word in words], [word & _SLOT_MASK for word in words]
     for slot, digit in zip(tile.slots, digits):
         following = tile.words[_spread(k.least(slot + 1, count - 1))] >> _SLOT_BITS
-        with k.when((slot == count - 1) | (slot < count) & (following != digit)):
+        with k.when((slot == count - 1) | ((slot < count) & (following != digit))):
             bases[digit] = ends[(row * 256 + k.cast(digit, k.i32)) * k.size_of(tiles) + number] - slot - 1
     for slot, digit, key, place in zip(tile.slots, digits, tile.fetch(mine, origins), tile.fetch(carried, origins)):
         with k.when(slot < count):
@@ -143,7 +143,7 @@ def _place_by_counting(at: Any, keys: Any, order: Any, given: Any, length: Any) 
     key, rank = given[start + position], k.var(start)
     with k.loop(length) as i:
         other = given[start + i]
-        rank.value += k.cast((other < key) | (other == key) & (i < position), k.i32)
+        rank.value += k.cast((other < key) | ((other == key) & (i < position)), k.i32)
     keys[rank.value], order[rank.value] = key, position
 
 

@@ -74,7 +74,7 @@ class ScaledProduct(Reducer):
         x = k.cast(item, self.type)
         shift, bias = floats.digits(x) - 1, floats.bias(x)
         bits = k.bitcast(x, k.signed(self.type))
-        exponent = bits >> shift & 2 * bias + 1
+        exponent = (bits >> shift) & (2 * bias + 1)
         power = k.where((exponent == 0) | (exponent > 2 * bias), 0, exponent - bias)
         return k.bitcast(bits - (power << shift), self.type), k.cast(power, k.i32)
 
@@ -97,7 +97,7 @@ def extreme_value(type_: k.Type, largest: bool) -> Any:
     if type_.is_float:
         return k.const(math.inf if largest else -math.inf, type_)
     if type_.kind == "int":
-        return k.const((1 << type_.bits - 1) - largest, type_)
+        return k.const((1 << (type_.bits - 1)) - largest, type_)
     return k.const(-largest, type_)
 
 
@@ -132,9 +132,9 @@ class ArgExtreme(Extreme):
         (x, i), (y, j) = a, b
         if self.type is k.boolean:
             x, y = k.cast(x, k.i32), k.cast(y, k.i32)
-        better = (x > y if self.largest else x < y) | k.isnan(x) & ~k.isnan(y)
-        tied = (x == y) | k.isnan(x) & k.isnan(y)
-        return tuple(k.where(better | tied & self.is_preferred(i, j), a, b))
+        better = (x > y if self.largest else x < y) | (k.isnan(x) & ~k.isnan(y))
+        tied = (x == y) | (k.isnan(x) & k.isnan(y))
+        return tuple(k.where(better | (tied & self.is_preferred(i, j)), a, b))
 
     def is_preferred(self, i: Any, j: Any) -> Any:
         return i < j

@@ -28,16 +28,16 @@ class Draws:
 
     def bits(self, count: int = 32) -> Any:
         if count == 64:
-            return k.cast(self.bits(), k.u64) << 32 | k.cast(self.bits(), k.u64)
+            return (k.cast(self.bits(), k.u64) << 32) | k.cast(self.bits(), k.u64)
         self._drawn += 1
         return philox.pick(philox.block(self._key, self._quartet, self._drawn - 1, self._stream), self._place)
 
     def below(self, count: Any) -> Any:
         """A u64 below a count, in which 0 stands for 2**64: the upper half of its product with 64 random bits."""
         high, low, mask = k.cast(self.bits(), k.u64), k.cast(self.bits(), k.u64), 0xFFFFFFFF
-        middle = high * (count & mask) + (low * (count & mask) >> 32)
-        carry = low * (count >> 32) + (middle & mask) >> 32
-        return k.where(count == 0, high << 32 | low, high * (count >> 32) + (middle >> 32) + carry)
+        middle = high * (count & mask) + ((low * (count & mask)) >> 32)
+        carry = (low * (count >> 32) + (middle & mask)) >> 32
+        return k.where(count == 0, (high << 32) | low, high * (count >> 32) + (middle >> 32) + carry)
 
     def uniform(self, type_: k.Type) -> Any:
         """Never 0 or 1, and finer near 0, where logarithms and small probabilities need it."""
@@ -47,11 +47,11 @@ class Draws:
     def normal(self, type_: k.Type) -> Any:
         """Box and Muller's method, which makes two from two: a pair of neighbours shares its work."""
         first, second = (copy.copy(self) for _ in range(2))
-        first._place, second._place = self._place & 2, self._place & 2 | 1
+        first._place, second._place = self._place & 2, (self._place & 2) | 1
         radius = k.native("sqrt", -2 * maths.log(first.uniform(type_)))
         sine, cosine = maths.sincospi(2 * second.uniform(type_))
         self._drawn = first._drawn
-        return radius * k.where(self._place & 1 == 1, sine, cosine)
+        return radius * k.where((self._place & 1) == 1, sine, cosine)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def group_scan(reducer: Reducer, state: State, lanes: int, stride: int = 1) -> t
     before, total = reducer.identity(), tuple(state)
     while distance < min(end, k.subgroup_size()):
         other = tuple(k.shuffle_xor(x, distance) for x in total)
-        before = k.where(me & distance != 0, reducer.combine(other, before), before)
+        before = k.where((me & distance) != 0, reducer.combine(other, before), before)
         total, distance = reducer.combine(other, total), distance * 2
     if distance < end:
         k.barrier()  # in a loop, the last iteration may still be reading

@@ -156,7 +156,7 @@ def _float_extreme(bits: Any, offset: Any, value: Any, largest: bool) -> None:
     old = k.bitcast(signed[offset], value.type)
     with k.when(~k.isnan(old) & (k.isnan(value) | (value > old if largest else value < old))):
         # Of the NaNs, the one that no later value can displace.
-        nan = (1 << value.type.bits - 1) - 1 if largest else -1
+        nan = (1 << (value.type.bits - 1)) - 1 if largest else -1
         new = k.where(k.isnan(value), nan, k.bitcast(value, signed.type))
         with k.when(new >= 0):
             signed.atomic("max" if largest else "min", offset, new)

@@ -14,7 +14,7 @@ def bisect(length: Any, is_before: Callable[[Any], Any]) -> Any:
     with k.forever():
         start, end = low.value, high.value
         k.break_if(start >= end)
-        middle = start + (end - start >> 1)
+        middle = start + ((end - start) >> 1)
         low.value, high.value = k.where(is_before(middle), (middle + 1, end), (start, middle))
     return low.value
 

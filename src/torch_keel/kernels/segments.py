@@ -112,7 +112,7 @@ def _check_offset(at: Any, offsets: Strided, length: Any, last: Any, from_zero: 
     given = k.cast(offsets.get([row, k.least(number, last)]), k.i64)
     before = k.cast(offsets.get([row, k.greatest(number - 1, 0)]), k.i64)
     offset = k.where(number > last, length, given)
-    with k.when((offset < before) | (offset < 0) | (offset > length) | (number == 0) & (offset != 0) & from_zero):
+    with k.when((offset < before) | (offset < 0) | (offset > length) | ((number == 0) & (offset != 0) & from_zero)):
         message = "offsets must rise from 0 to at most the number of items, {}, but offset {} is {}"
         k.fault(RuntimeError, message, length, number, offset)
     return offset

@@ -28,7 +28,7 @@ class _Sought(NamedTuple):
 
 def _next_byte(row: Any, position: Any, keys: Strided, sought: _Sought, shift: Any) -> tuple[Any, Any]:
     key, shift = keys.get([row, position]), k.cast(shift, k.i32)
-    return k.cast(key >> shift, k.u32) & 255, (key ^ sought.keys.get([row])) >> shift < 256
+    return k.cast(key >> shift, k.u32) & 255, ((key ^ sought.keys.get([row])) >> shift) < 256
 
 
 def _count(at: Any, byte: Any, counts: Strided, *_: Any) -> Any:
@@ -38,7 +38,7 @@ def _count(at: Any, byte: Any, counts: Strided, *_: Any) -> Any:
 def _narrow(at: Any, byte: Any, state: Any, counts: Strided, old: _Sought, new: _Sought, shift: Any) -> None:
     rank, before = old.ranks.get(at), state[0] - counts.get([*at, byte])
     with k.when((before <= rank) & (rank < state[0])):
-        new.keys.put(at, old.keys.get(at) | k.cast(byte, old.keys.buffer.type) << k.cast(shift, k.i32))
+        new.keys.put(at, old.keys.get(at) | (k.cast(byte, old.keys.buffer.type) << k.cast(shift, k.i32)))
         new.ranks.put(at, rank - before)
 
 
@@ -63,7 +63,7 @@ def _collect(at: Any, position: Any, state: Any, keys: Strided, sought: _Sought,
     if count is None:
         wanted, slot = equal & (equals == rank + 1), 0
     else:
-        wanted, slot = less | equal & (equals <= rank + 1), k.where(less, lesser - 1, count - rank + equals - 2)
+        wanted, slot = less | (equal & (equals <= rank + 1)), k.where(less, lesser - 1, count - rank + equals - 2)
     with k.when(wanted):
         place = [*at, k.cast(slot, k.index_type())]
         out[0].put(place, keys.get([*at, position]))

@@ -23,16 +23,16 @@ class _Coding(NamedTuple):
 
     @classmethod
     def of(cls, element: k.Element, descending: bool) -> _Coding:
-        return cls(element, k.Scalar((1 << 8 * element.size) - 1 if descending else 0, _key_element(element).type))
+        return cls(element, k.Scalar((1 << (8 * element.size)) - 1 if descending else 0, _key_element(element).type))
 
     @property
     def sign(self) -> int:
-        return 1 << 8 * self.element.size - 1
+        return 1 << (8 * self.element.size - 1)
 
     def key(self, bits: Any) -> Any:
         key, sign, ones = k.cast(bits, self.flip.type), self.sign, 2 * self.sign - 1
         if self.element in _INFINITIES:
-            size = key & sign - 1
+            size = key & (sign - 1)
             key = k.where((key >= sign) & (size != 0), key ^ ones, key | sign)
             key = k.where(size > _INFINITIES[self.element], ones, key)
         elif self.element in _SIGNED:

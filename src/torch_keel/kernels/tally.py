@@ -35,12 +35,12 @@ def tallying(
         found = [function(row, k.least(position, end - 1), *args) for position in positions]
         for position, (bin_, counted) in zip(positions, found):
             with k.when((position < end) & counted):
-                counters.atomic("add", k.cast(bin_, k.i32) * copies + (me & copies - 1), 1)
+                counters.atomic("add", k.cast(bin_, k.i32) * copies + (me & (copies - 1)), 1)
     k.barrier()
     with k.loop(me, bins, size) as bin_:
         total = k.var(0, k.i32)
         with k.loop(copies) as copy:
-            total.value += counters[bin_ * copies + (copy + me & copies - 1)]
+            total.value += counters[bin_ * copies + ((copy + me) & (copies - 1))]
         counts[(row * bins + bin_) * k.size_of(chunks) + part] = total.value
 
 
@@ -50,7 +50,7 @@ def tally_chunks(
     """Counts as [row, bin, chunk]. `function(row, position, *args)` gives an item's bin, and whether it counts."""
     size, chunks = plan.target.group_size(), max(1, ceil_div(length, chunk))
     counts = plan.empty((rows, bins, chunks), counter_for(length))
-    copies = min(_COPIES, 1 << (MOST_BINS // bins).bit_length() - 1)
+    copies = min(_COPIES, 1 << ((MOST_BINS // bins).bit_length() - 1))
     arguments = counts, length, chunk, k.Divisor(chunks), bins, copies, args
     work = ceil_div(chunk, size) * (cost + 8) + 2 * bins * copies / size
     unroll = 1 if plan.target.emulated else 4

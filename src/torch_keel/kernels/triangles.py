@@ -30,7 +30,7 @@ class Triangle(NamedTuple):
     def place(self, number: Any) -> tuple[Any, Any]:
         number = self.size - 1 - number if self.upper else number
         cut = k.cast(self.first_length, k.i64)
-        length, column = _in_whole_triangle(k.cast(number, k.i64) + (cut * (cut - 1) >> 1))
+        length, column = _in_whole_triangle(k.cast(number, k.i64) + ((cut * (cut - 1)) >> 1))
         full, beyond = divmod(k.greatest(number - self.slope, 0), self.columns)
         on_slope = (k.cast(length, number.type), k.cast(column, number.type))
         length, column = k.where(number < self.slope, on_slope, (self.columns + full, beyond))
@@ -42,7 +42,7 @@ def _in_whole_triangle(number: Any) -> tuple[Any, Any]:
     """Among rows of length 1, 2, 3...: the length of an element's row, and its column."""
 
     def column_in(length: Any) -> Any:
-        return number - (length * (length - 1) >> 1)
+        return number - ((length * (length - 1)) >> 1)
 
     length = k.cast(k.native("sqrt", k.cast(number, k.f32) * 2 + 0.25) + 0.5, k.i64)
     # float32 gets near, a step of Newton's method to within one, and integers settle it.

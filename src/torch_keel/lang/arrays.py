@@ -42,8 +42,8 @@ class Array:
             index = where(inside, index, 0)
         if self.width == 1:
             return [index]
-        item = index >> self.width.bit_length() - 1
-        return [item] if count == self.width else [item, index & self.width - 1]
+        item = index >> (self.width.bit_length() - 1)
+        return [item] if count == self.width else [item, index & (self.width - 1)]
 
     def load(self, index: Any, count: int) -> list[Any]:
         """`count` neighbours. If that is a multiple of the width, so must the index be."""

@@ -59,13 +59,13 @@ class Buffer:
         address = self._base + offset
         inside = None
         if self._extent is not None:
-            inside = (offset < self._extent) & (offset + size <= self._extent) & (address & size - 1 == 0)
+            inside = (offset < self._extent) & (offset + size <= self._extent) & ((address & (size - 1)) == 0)
             trace.stray.value |= ~inside
             address = where(inside, address, self._base)
         if self._table is not None:
             # An entry is what to add to an offset in its page. A storage in one piece has a table of one zero,
             # marked by its lowest bit, and an offset that is already an address.
-            page = where(self._table & 1 == 0, address >> trace.target.page_bits, 0)
+            page = where((self._table & 1) == 0, address >> trace.target.page_bits, 0)
             address = address + emit("load", u64, (self._table & ~1) + page * 8, detail=8)
         return address if inside is None else where(inside, address, trace.fault_address() + FAULT_BYTES // 2)
 
@@ -84,7 +84,7 @@ class Buffer:
                 held.value = self.load_words(index, count)
             return list(held.value)
         size = min(total, WIDEST)
-        if size & size - 1 or total % size:
+        if size & (size - 1) or total % size:
             raise KernelError(f"cannot load {count} {self.element} at once: use a power of two")
         type_ = vector(word, max(1, size * 8 // word.bits))
         loads = [emit("load", type_, self._address(index, skip, size), detail=size) for skip in range(0, total, size)]
@@ -94,7 +94,7 @@ class Buffer:
         current().writes.add(self._name)
         total = count * self.element.size
         size = min(total, WIDEST)
-        if size & size - 1 or total % size:
+        if size & (size - 1) or total % size:
             raise KernelError(f"cannot store {count} {self.element} at once: use a power of two")
         each = max(1, size * 8 // self._word.bits)
         for i, skip in enumerate(range(0, total, size)):

@@ -21,8 +21,8 @@ def _field(word: Any, element: Element, shift: int) -> Any:
     if element is types.bfloat16:
         return bitcast(word & 0xFFFF0000 if shift else word << 16, f32)
     if element in (types.int8, types.int16):
-        return cast(word << 32 - bits - shift, i32) >> 32 - bits
-    return cast(word >> shift & (1 << bits) - 1, element.type)
+        return cast(word << (32 - bits - shift), i32) >> (32 - bits)
+    return cast((word >> shift) & ((1 << bits) - 1), element.type)
 
 
 def decode(words: list[Any], element: Element, count: int) -> list[Any]:
@@ -39,11 +39,11 @@ def decode(words: list[Any], element: Element, count: int) -> list[Any]:
 def _half_bits(x: Value) -> Any:
     """Rounds to nearest even, with integers, for devices that do not promise to."""
     bits = bitcast(x, u32) & 0x7FFFFFFF
-    normal = bits - (112 << 23) + 0xFFF + (bits >> 13 & 1) >> 13
+    normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
     with exact():  # adding one half leaves a small number's bits in the place of a half's denormal
         small = bitcast(abs(x) + 0.5, u32) - 0x3F000000
-    result = where(bits < 113 << 23, small, where(bits < 143 << 23, normal, 0x7C00))
-    return where(isnan(x), 0x7E00, result) | bitcast(x, u32) >> 16 & 0x8000
+    result = where(bits < (113 << 23), small, where(bits < (143 << 23), normal, 0x7C00))
+    return where(isnan(x), 0x7E00, result) | ((bitcast(x, u32) >> 16) & 0x8000)
 
 
 def _narrow_bits(x: Any, element: Element) -> Any:
@@ -51,8 +51,8 @@ def _narrow_bits(x: Any, element: Element) -> Any:
         return _half_bits(x)
     if element is types.bfloat16:
         bits = bitcast(x, u32)
-        return where(isnan(x), 0x7FC0, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
-    return cast(x, u32) & (1 << 8 * element.size) - 1
+        return where(isnan(x), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    return cast(x, u32) & ((1 << (8 * element.size)) - 1)
 
 
 def encode(values: list[Any], element: Element) -> list[Any]:
@@ -70,7 +70,7 @@ def encode(values: list[Any], element: Element) -> list[Any]:
     for group in groups:
         word = const(0, u32)
         for i, x in enumerate(group):
-            word = word | _narrow_bits(x, element) << 8 * element.size * i
+            word = word | (_narrow_bits(x, element) << (8 * element.size * i))
         words.append(word)
     return words
 

@@ -35,7 +35,7 @@ def _exchange(op: str, x: Any, lane: Any) -> Any:
     if x.type.bits == 64:  # some drivers shuffle 32 bits alone
         bits = bitcast(x, u64)
         low, high = (cast(_exchange(op, cast(half, u32), lane), u64) for half in (bits, bits >> 32))
-        return bitcast(low | high << 32, x.type)
+        return bitcast(low | (high << 32), x.type)
     return emit(op, x.type, x, cast(lane, u32))
 
 

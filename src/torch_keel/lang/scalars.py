@@ -63,7 +63,7 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     """a * b + c. For floats it is one instruction, though Vulkan lets a driver round twice."""
     type_ = type_of(a, b, c)
     if not type_.is_float:
-        return c | a & b if type_ is boolean else a * b + c
+        return c | (a & b) if type_ is boolean else a * b + c
     return pure("fma", type_, *(as_type(x, type_) for x in (a, b, c)), detail=current().exact)
 
 
@@ -94,7 +94,7 @@ def maximum(a: Any, b: Any) -> Any:
 def _magnitude(x: Value) -> tuple[Any, int]:
     """A float's bits without the sign, and those of infinity. Drivers may assume that x == x."""
     infinity = 0x7F800000 if x.type is f32 else 0x7FF << 52
-    return bitcast(x, unsigned(x.type)) & (1 << x.type.bits - 1) - 1, infinity
+    return bitcast(x, unsigned(x.type)) & ((1 << (x.type.bits - 1)) - 1), infinity
 
 
 def isnan(x: Any) -> Any:
@@ -121,7 +121,7 @@ def signbit(x: Value) -> Any:
 
 def copysign(magnitude: Any, sign: Value) -> Value:
     bits, _ = _magnitude(as_type(magnitude, sign.type))
-    return bitcast(bits | bitcast(sign, bits.type) & 1 << sign.type.bits - 1, sign.type)
+    return bitcast(bits | (bitcast(sign, bits.type) & (1 << (sign.type.bits - 1))), sign.type)
 
 
 def conj(x: Any) -> Any:

@@ -37,7 +37,7 @@ class Target:
 
     def group_size(self, wanted: int = 256) -> int:
         """A power of two, up to `wanted`, that the device takes as a workgroup's size."""
-        return min(wanted, 1 << self.max_invocations.bit_length() - 1)
+        return min(wanted, 1 << (self.max_invocations.bit_length() - 1))
 
     def has_atomic(self, op: str, element: Element) -> bool:
         """Whether a buffer of the element takes an atomic "add", "min" or "max"."""

@@ -48,7 +48,7 @@ def fit(number: Any, type_: Type) -> Any:
         return math.copysign(math.inf, number) if type_.bits == 32 and abs(number) >= _FLOAT32_EDGE else number
     if type_ is boolean:
         return bool(number)
-    half = 1 << type_.bits - 1 if type_.kind == "int" else 0
+    half = 1 << (type_.bits - 1) if type_.kind == "int" else 0
     return (int(number) + half) % (1 << type_.bits) - half
 
 

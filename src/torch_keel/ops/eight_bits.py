@@ -44,7 +44,7 @@ class _Format(NamedTuple):
 
     @property
     def rebias(self) -> int:
-        return 127 - self.bias << self.fraction
+        return (127 - self.bias) << self.fraction
 
     @property
     def unit(self) -> float:
@@ -53,20 +53,20 @@ class _Format(NamedTuple):
 
 
 def _decoded(code: Any, form: _Format) -> Any:
-    size = code & _SIGN - 1
-    normal = size + form.rebias << 23 - form.fraction
-    bits = k.where(size >> form.fraction == 0, k.bitcast(k.cast(size, k.f32) * form.unit, k.i32), normal)
+    size = code & (_SIGN - 1)
+    normal = (size + form.rebias) << (23 - form.fraction)
+    bits = k.where((size >> form.fraction) == 0, k.bitcast(k.cast(size, k.f32) * form.unit, k.i32), normal)
     bits = k.where((size > form.largest) | (code == form.nan), 0x7FC00000, bits)
     bits = k.where((size == form.infinity) & form.has_infinity, 0x7F800000, bits)
-    return k.bitcast(bits | (code & _SIGN) << 24, k.f32)
+    return k.bitcast(bits | ((code & _SIGN) << 24), k.f32)
 
 
 def _encoded(x: Any, form: _Format) -> Any:
     x, dropped = k.cast(x, k.f32), 23 - form.fraction
     bits = k.bitcast(x, k.i32) & 0x7FFFFFFF
-    normal = (bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1) >> dropped) - form.rebias
+    normal = ((bits + (1 << (dropped - 1)) - 1 + ((bits >> dropped) & 1)) >> dropped) - form.rebias
     denormal = k.cast(k.native("round", k.least(abs(x), 1.0) * (1 / form.unit)), k.i32)
-    code = k.where(bits >> 23 > 127 - form.bias, normal, denormal)
+    code = k.where((bits >> 23) > 127 - form.bias, normal, denormal)
     code = k.where(code > form.largest, k.where(k.isinf(x), form.infinity, form.overflow), code)
     code = k.where(k.isnan(x), form.nan, code)
     # Where the code of -0 means NaN, there is only one zero.

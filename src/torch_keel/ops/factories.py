@@ -32,7 +32,7 @@ def eye(plan: Plan, *sizes: int, dtype: Any = None, layout: Any = None, pin_memo
 
 def _spaced(i: Any, count: Any, start: Any, end: Any, step: Any, base: Any) -> Any:
     """Each half counts from its own end, so that both ends are exact."""
-    first = i < count >> 1
+    first = i < (count >> 1)
     with k.exact():
         value = k.where(first, start, end) + step * k.cast(k.where(first, i, i + 1 - count), step.type.real)
     return value if base is None else maths.pow(base, value)

@@ -33,7 +33,7 @@ def _bytes(tensor: Tensor) -> range:
 def share_storage(target: Tensor, other: Any) -> bool:
     if not isinstance(other, Tensor):
         return False
-    return other.data_ptr() >> tensors.OFFSET_BITS == target.data_ptr() >> tensors.OFFSET_BITS
+    return (other.data_ptr() >> tensors.OFFSET_BITS) == (target.data_ptr() >> tensors.OFFSET_BITS)
 
 
 def _is_dense(tensor: Tensor) -> bool:

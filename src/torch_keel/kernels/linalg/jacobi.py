@@ -198,7 +198,7 @@ class Tournament:
     @classmethod
     def of(cls, target: k.Target, element: k.Element, n: int) -> Tournament:
         width = next(size // 2 for size in (PANEL, PANEL // 2) if is_small(target, element, size))
-        return cls(width, ceil_div(n, width) - 1 | 1)
+        return cls(width, (ceil_div(n, width) - 1) | 1)
 
 
 class _Round(NamedTuple):

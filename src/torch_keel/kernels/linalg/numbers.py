@@ -54,7 +54,7 @@ def pivot_key(x: Any) -> Any:
 
 def first_largest(a: Any, b: Any) -> Any:
     """Of two pairs of a key and a row."""
-    return k.where((a[0] > b[0]) | (a[0] == b[0]) & (a[1] < b[1]), a, b)
+    return k.where((a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1])), a, b)
 
 
 def multiplier(x: Any, pivot: Any) -> Any:

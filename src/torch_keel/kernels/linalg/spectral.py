@@ -36,7 +36,7 @@ def _size(at: Any, position: Any, a: Strided, columns: Any, hermitian: bool) -> 
 def _power_of_two_below(x: Any) -> Any:
     """One that has a reciprocal. It is NaN for a matrix that is not finite, which then needs no rotation."""
     digits, most = (23, 2.0**126) if x.type is k.f32 else (52, 2.0**1022)
-    power = k.bitcast(k.bitcast(x, k.unsigned(x.type)) >> digits << digits, x.type)
+    power = k.bitcast((k.bitcast(x, k.unsigned(x.type)) >> digits) << digits, x.type)
     return k.where(maths.isfinite(x), maths.clamp(power, 1 / most, most), math.nan)
 
 

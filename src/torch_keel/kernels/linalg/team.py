@@ -194,7 +194,7 @@ class Team:
 
 def _pitch(cells: int, width: int) -> int:
     """Matrices wait an odd number of accesses apart, so that neighbours use different banks."""
-    return (cells // width | 1) * width
+    return ((cells // width) | 1) * width
 
 
 def _split(cell: Any, size: Any) -> tuple[Any, Any]:

@@ -114,7 +114,7 @@ def sigmoid(z: Complex) -> Complex:
 
 def sinh(z: Complex) -> Complex:
     sine, cosine = sincos(z.imag)
-    x = k.where((z.real == 0) | k.isinf(z.real) & ~isfinite(z.imag), z.real, real.sinh(z.real) * cosine)
+    x = k.where((z.real == 0) | (k.isinf(z.real) & ~isfinite(z.imag)), z.real, real.sinh(z.real) * cosine)
     return Complex(x, _times(real.cosh(z.real), sine))
 
 

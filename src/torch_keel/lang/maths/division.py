@@ -65,7 +65,7 @@ def _divide_integers(a: Any, b: Any) -> tuple[Any, Any]:
     if a.type.kind == "uint":
         return divmod(a, b)
     top, bottom = (k.cast(negated_if(x < 0, x), k.unsigned(x.type)) for x in (a, b))
-    quotient = negated_if(a ^ b < 0, k.cast(top // bottom, a.type))
+    quotient = negated_if((a ^ b) < 0, k.cast(top // bottom, a.type))
     return quotient, a - quotient * b
 
 
@@ -76,7 +76,7 @@ def fmod(a: Any, b: Any) -> Any:
         return _divide_integers(a, b)[1]
     places = digits(a) - 1
     top, bottom = floats.normal_bits(a), floats.normal_bits(b)
-    left, divisor = (k.cast(bits & (1 << places) - 1 | 1 << places, k.u64) for bits in (top, bottom))
+    left, divisor = (k.cast((bits & ((1 << places) - 1)) | (1 << places), k.u64) for bits in (top, bottom))
     exponent = k.cast(bottom >> places, k.i32)
     rest, gap = k.var(left), k.var(k.greatest(k.cast(top >> places, k.i32) - exponent, 0))
     with k.forever():

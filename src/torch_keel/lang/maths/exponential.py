@@ -75,8 +75,8 @@ def _log_parts(x: Any) -> tuple[Any, Any]:
     """e and f, such that |x| = 2**e (1 + f) and 1 + f is between √½ and √2."""
     places = digits(x) - 1
     bits = floats.normal_bits(x)
-    root_half = (bias(x) - 1 << places) + int((math.sqrt(2) - 1) * 2**places)
-    e = (bits >> 1) - (root_half >> 1) >> places - 1
+    root_half = ((bias(x) - 1) << places) + int((math.sqrt(2) - 1) * 2**places)
+    e = ((bits >> 1) - (root_half >> 1)) >> (places - 1)
     with k.exact():
         return k.cast(k.cast(e, k.i32), x.type), floats.from_bits(bits - (e << places)) - 1
 
@@ -168,7 +168,7 @@ def pow(x: Any, y: Any) -> Any:
     product, error = floats.two_product(high, bounded)
     size = exp_of_sum(product, k.fma(low, bounded, error))
     size = k.where(floats.is_zero(x) | k.isinf(x), k.where(k.isinf(x) == (y > 0), like(x, INF), 0.0), size)
-    undefined = k.isnan(x) | k.isnan(y) | (x < 0) & isfinite(x) & ~floats.is_whole(y)
+    undefined = k.isnan(x) | k.isnan(y) | ((x < 0) & isfinite(x) & ~floats.is_whole(y))
     return cases((x == 1) | (y == 0), 1.0, undefined, NAN, floats.negated_if(k.signbit(x) & floats.is_odd(y), size))
 
 
@@ -176,9 +176,9 @@ def _integer_power(x: Any, y: Any) -> Any:
     result, base, left = k.var(like(x, 1)), k.var(x), k.var(y)
     with k.forever():
         k.break_if(left.value <= 0)
-        result.value *= k.where(left.value & 1 == 1, base.value, 1)
+        result.value *= k.where((left.value & 1) == 1, base.value, 1)
         base.value, left.value = base.value * base.value, left.value >> 1
-    return k.where(y < 0, k.where(abs(x) == 1, k.where(y & 1 == 1, x, 1), 0), result.value)
+    return k.where(y < 0, k.where(abs(x) == 1, k.where((y & 1) == 1, x, 1), 0), result.value)
 
 
 def sigmoid(x: Any) -> Any:

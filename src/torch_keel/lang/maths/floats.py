@@ -35,7 +35,7 @@ def like(x: Any, number: Any) -> Any:
 
 
 def magnitude_bits(x: Any) -> Any:
-    return k.bitcast(x, k.signed(x.type)) & (1 << x.type.bits - 1) - 1
+    return k.bitcast(x, k.signed(x.type)) & ((1 << (x.type.bits - 1)) - 1)
 
 
 def from_bits(bits: Any) -> Any:
@@ -45,7 +45,7 @@ def from_bits(bits: Any) -> Any:
 def isfinite(x: Any) -> Any:
     if isinstance(x, k.Complex):
         return isfinite(x.real) & isfinite(x.imag)
-    return magnitude_bits(x) < 2 * bias(x) + 1 << digits(x) - 1 if x.type.is_float else k.const(True, k.boolean)
+    return magnitude_bits(x) < ((2 * bias(x) + 1) << (digits(x) - 1)) if x.type.is_float else k.const(True, k.boolean)
 
 
 def is_zero(x: Any) -> Any:
@@ -90,7 +90,7 @@ def branch(condition: Any, then: Callable[[], Any], other: Callable[[], Any]) ->
 
 def two_to(n: Any, x: Any) -> Any:
     """2**n in the type of x, for an integer n that gives a normal number."""
-    return from_bits(k.cast(n + bias(x), k.signed(x.type)) << digits(x) - 1)
+    return from_bits(k.cast(n + bias(x), k.signed(x.type)) << (digits(x) - 1))
 
 
 def scaled(x: Any, n: Any) -> Any:
@@ -103,13 +103,13 @@ def scaled(x: Any, n: Any) -> Any:
 def normal_bits(x: Any) -> Any:
     """The bits of |x|. A denormal gets its leading one, and an exponent field below zero."""
     bits, places = magnitude_bits(x), digits(x) - 1
-    lifted = k.bitcast(k.cast(bits, x.type), bits.type) - (bias(x) + places - 1 << places)
-    return k.where(bits < 1 << places, lifted, bits)
+    lifted = k.bitcast(k.cast(bits, x.type), bits.type) - ((bias(x) + places - 1) << places)
+    return k.where(bits < (1 << places), lifted, bits)
 
 
 def frexp(x: Any) -> tuple[Any, Any]:
     bits, places = normal_bits(x), digits(x) - 1
-    fraction = from_bits(bits & (1 << places) - 1 | bias(x) - 1 << places)
+    fraction = from_bits((bits & ((1 << places) - 1)) | ((bias(x) - 1) << places))
     plain = isfinite(x) & ~is_zero(x)
     return k.where(plain, k.copysign(fraction, x), x), k.where(plain, k.cast(bits >> places, k.i32) - bias(x) + 1, 0)
 
@@ -126,7 +126,7 @@ def nearest(x: Any) -> tuple[Any, Any]:
 def halves(x: Any) -> tuple[Any, Any]:
     """Two numbers that add up to x, so short that their products are exact: `fma` may round twice."""
     cut = (digits(x) + 1) // 2
-    high = from_bits(k.bitcast(x, k.signed(x.type)) + pick(x, 0, 1 << cut - 1) & -(1 << cut))
+    high = from_bits((k.bitcast(x, k.signed(x.type)) + pick(x, 0, 1 << (cut - 1))) & -(1 << cut))
     with k.exact():
         return high, x - high
 

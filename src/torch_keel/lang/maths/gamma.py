@@ -50,7 +50,7 @@ def lgamma(x: Any) -> Any:
     result = k.var(_lgamma_of_positive(abs(x)))
     with k.when(x < -(2.0**-60)):
         result.value = -log(abs(x * sincospi(x)[0]) * (1 / math.pi)) - result.value
-    return k.where(k.isinf(x) | (x <= 0) & is_whole(x), INF, result.value)
+    return k.where(k.isinf(x) | ((x <= 0) & is_whole(x)), INF, result.value)
 
 
 def digamma(x: Any) -> Any:

@@ -31,19 +31,19 @@ def _window(x: Any, start: Any, count: int) -> list[Any]:
     steps = pick(x, 3, 6)
     total = min(2**steps + count, (_PLACES - 64) // 32)
     bits = int(2 ** (32 * total - _LEAD) / _half_pi())
-    words = [k.const(bits >> 32 * (total - 1 - i), k.u32) for i in range(total)]
+    words = [k.const(bits >> (32 * (total - 1 - i)), k.u32) for i in range(total)]
     for step in reversed(range(steps)):
-        moves, last = start >> 5 + step & 1 == 1, len(words) - 1
+        moves, last = ((start >> (5 + step)) & 1) == 1, len(words) - 1
         words = [k.where(moves, words[min(i + 2**step, last)], word) for i, word in enumerate(words[: 2**step + count])]
     shift = start & 31
-    return [words[i] << shift | words[i + 1] >> 1 >> 31 - shift for i in reversed(range(count))]
+    return [(words[i] << shift) | (words[i + 1] >> 1 >> (31 - shift)) for i in reversed(range(count))]
 
 
 def _reduced_from_afar(x: Any) -> tuple[Any, Any]:
     """Payne and Hanek's reduction: multiplies, as integers, by just those digits of 2/π that matter modulo 4."""
     places, count = digits(x) - 1, pick(x, 3, 6)
     bits = floats.magnitude_bits(x)
-    whole = k.cast(bits & (1 << places) - 1 | 1 << places, k.u64)
+    whole = k.cast((bits & ((1 << places) - 1)) | (1 << places), k.u64)
     window = _window(x, k.cast(bits >> places, k.i32) - bias(x) - places - 2 + _LEAD, count)
     product = [k.const(0, k.u64)] * count
     for i, limb in enumerate(pick(x, [whole], [whole & 0xFFFFFFFF, whole >> 32])):
@@ -52,11 +52,11 @@ def _reduced_from_afar(x: Any) -> tuple[Any, Any]:
             total = limb * k.cast(window[j], k.u64) + product[i + j] + carry
             product[i + j], carry = total & 0xFFFFFFFF, total >> 32
     words = [k.cast(word, k.u32) for word in product]
-    past_half = words[-1] >> 29 & 1
+    past_half = (words[-1] >> 29) & 1
     quadrant = k.cast((words[-1] >> 30) + past_half, k.i32)
-    words = [word ^ 0 - past_half for word in words]
+    words = [word ^ (0 - past_half) for word in words]
     fraction = like(x, 0)
-    for word in (*words[:-1], words[-1] & (1 << 30) - 1):
+    for word in (*words[:-1], words[-1] & ((1 << 30) - 1)):
         fraction = k.fma(fraction, 2.0**-32, like(x, word))
     r = negated_if((past_half == 1) != (x < 0), fraction * (math.pi / 2**31))
     return negated_if(x < 0, quadrant), k.where(k.isinf(x), NAN, r)
@@ -81,8 +81,8 @@ def _turned(n: Any, r: Any) -> tuple[Any, Any]:
     taylor = [(-1) ** (i // 2) / math.factorial(i) for i in range(pick(r, 11, 18))]
     sine = k.fma(r * square, polynomial(square, taylor[3::2]), r)
     cosine = polynomial(square, taylor[::2])
-    sine, cosine = k.where(n & 1 == 1, (cosine, -sine), (sine, cosine))
-    return negated_if(n & 2 == 2, sine), negated_if(n & 2 == 2, cosine)
+    sine, cosine = k.where((n & 1) == 1, (cosine, -sine), (sine, cosine))
+    return negated_if((n & 2) == 2, sine), negated_if((n & 2) == 2, cosine)
 
 
 def sincos(x: Any) -> tuple[Any, Any]:

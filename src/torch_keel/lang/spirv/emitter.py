@@ -290,8 +290,8 @@ class _Emitter:
     def on_barrier(self, node: ir.Node) -> None:
         m = self.module
         scope = m.constant(n.SUBGROUP_SCOPE if node.detail == "subgroup" else n.WORKGROUP_SCOPE)
-        semantics = n.ACQUIRE_RELEASE | n.SHARED_MEMORY | n.BUFFER_MEMORY * (node.detail == "buffers")
-        m.put("code", "ControlBarrier", scope, scope, m.constant(semantics | n.AVAILABLE_VISIBLE * self.modelled))
+        semantics = n.ACQUIRE_RELEASE | n.SHARED_MEMORY | (n.BUFFER_MEMORY * (node.detail == "buffers"))
+        m.put("code", "ControlBarrier", scope, scope, m.constant(semantics | (n.AVAILABLE_VISIBLE * self.modelled)))
 
     def on_shuffle(self, node: ir.Node, x: int, lane: int, name: str = "GroupNonUniformShuffle") -> int:
         self.module.require("GroupNonUniformShuffle")

@@ -30,7 +30,7 @@ class Module:
         return self._last_id
 
     def put(self, section: str, name: str, *operands: int) -> None:
-        self._sections[section] += (len(operands) + 1 << 16 | OPCODES[name], *operands)
+        self._sections[section] += (((len(operands) + 1) << 16) | OPCODES[name], *operands)
 
     def code(self, name: str, type_id: int, *operands: int) -> int:
         """An instruction with a result."""

@@ -119,11 +119,11 @@ def _angle(x: Any) -> Any:
 
 def _nextafter(a: Any, b: Any, *, element: k.Element) -> Any:
     """On the bits, which count up with the size, so that denormals are steps too."""
-    top = 1 << 8 * element.size - 1
+    top = 1 << (8 * element.size - 1)
     (mine,), (theirs,) = k.encode([a], element), k.encode([b], element)
-    towards_zero = ((mine ^ theirs) & top != 0) | (theirs < mine)
-    moved = k.where(mine & top - 1 == 0, theirs & top | 1, k.where(towards_zero, mine - 1, mine + 1))
-    moved = k.where((mine == theirs) | ((mine | theirs) & top - 1 == 0), theirs, moved)
+    towards_zero = (((mine ^ theirs) & top) != 0) | (theirs < mine)
+    moved = k.where((mine & (top - 1)) == 0, (theirs & top) | 1, k.where(towards_zero, mine - 1, mine + 1))
+    moved = k.where((mine == theirs) | (((mine | theirs) & (top - 1)) == 0), theirs, moved)
     return k.where(k.isnan(a) | k.isnan(b), math.nan, k.decode([moved], element, 1)[0])
 
 

@@ -52,11 +52,11 @@ def _fits(count: Any, element: k.Element) -> Any:
 
 
 def _shift_left(x: Any, count: Any, *, element: k.Element) -> Any:
-    return k.where(_fits(count, element), x << (count & x.type.bits - 1), 0)
+    return k.where(_fits(count, element), x << (count & (x.type.bits - 1)), 0)
 
 
 def _shift_right(x: Any, count: Any, *, element: k.Element) -> Any:
-    return k.where(_fits(count, element), x >> (count & x.type.bits - 1), -k.cast(x < 0, x.type))
+    return k.where(_fits(count, element), x >> (count & (x.type.bits - 1)), -k.cast(x < 0, x.type))
 
 
 def _gcd(a: Any, b: Any) -> Any:

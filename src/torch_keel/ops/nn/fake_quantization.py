@@ -28,7 +28,7 @@ def _on_grid(x: Any, scale: Any, zero: Any, enabled: Any, low: Any, high: Any) -
         scale, offset = k.cast(scale, x.type), k.cast(zero, x.type)
         level = k.native("round", steps + offset) if zero.type.is_float else k.native("round", steps) + offset
         kept = k.where(k.isnan(level), low, maths.clamp(level, low, high))
-        return k.where(enabled != 0, (kept - offset) * scale, x), (kept == level) & ~k.isnan(level) | (enabled == 0)
+        return k.where(enabled != 0, (kept - offset) * scale, x), ((kept == level) & ~k.isnan(level)) | (enabled == 0)
 
 
 def _quantize(plan: Plan, x: View, scale: Any, zero: Any, enabled: Any, low: int, high: int) -> tuple[View, View]:

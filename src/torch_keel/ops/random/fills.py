@@ -136,7 +136,7 @@ def _bounds(dtype: torch.dtype, low: int, high: int | None) -> tuple[int, int]:
 
     def round_down(n: int) -> int:
         spare = max(abs(n).bit_length() - digits, 0)
-        return n >> spare << spare
+        return (n >> spare) << spare
 
     low = -round_down(-low)
     return low, round_down(2**digits if high is None else high - 1) + 1 - low

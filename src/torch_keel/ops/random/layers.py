@@ -19,7 +19,7 @@ from torch_keel.runtime.view import View
 
 
 def _dropped(draws: Draws, x: Any, threshold: Any, scale: Any) -> Any:
-    kept = draws.bits() >> 1 >= threshold
+    kept = (draws.bits() >> 1) >= threshold
     return x * k.where(kept, scale, 0.0), kept
 
 
