@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_leaves
 
 from tools.sweep import exceptions, samples
@@ -23,6 +24,7 @@ class Trial:
     must_raise_alike: bool = False
     strides: bool = False
     on_device: Callable | None = None  # what the device runs, if not `function`
+    control: Callable | None = None  # the same without Keel. If it fails too, the fault is PyTorch's
 
 
 def _plain(entry):
@@ -108,11 +110,48 @@ def errors(entry, pick, count):
         yield Trial(narrow, call_of(sample), must_raise_alike=True)
 
 
+def _cloned(x):
+    """As `map_tensors` would, but quick for Dynamo to trace."""
+    if type(x) in (list, tuple):
+        return type(x)([_cloned(each) for each in x])
+    return x.clone() if isinstance(x, torch.Tensor) else x
+
+
+def _compiled_trial(entry, sample, between_copies):
+    """The results and their gradients. Copies before and after the op give fusion something to join it with."""
+    call, unique = entry.op, exceptions.UNIQUE_PART.get(entry.name)
+
+    def op(*args, **kwargs):
+        return _cloned(call(*_cloned(args), **kwargs)) if between_copies else call(*args, **kwargs)
+
+    def function(op, *args, **kwargs):
+        results, leaves = op(*args, **kwargs), [x for x in tensors_in((args, kwargs)) if x.requires_grad]
+        gradients = _pulled_back(sample.output_process_fn_grad(results), leaves, False) if leaves else []
+        return unique(results, *args, **kwargs) if unique else results, gradients
+
+    def compiling(backend):
+        def run(*args, **kwargs):
+            torch.compiler.reset()
+            counters.clear()
+            whole = torch.compile(op, backend=backend)
+            for _ in range(3):  # the last call is a replay
+                results = function(whole, *args, **kwargs)
+            if not counters["aot_autograd"]["ok"]:
+                raise Mismatch("skipped", "Dynamo makes no graph of it")
+            return results
+
+        return run
+
+    plain = functools.partial(function, op)
+    return Trial(plain, call_of(sample), on_device=compiling("keel"), control=compiling("aot_eager"))
+
+
 def compiled(entry, pick, count):
-    for sample in pick(count // 2):
-        torch.compiler.reset()
-        function = _plain(entry)
-        yield Trial(function, call_of(sample), on_device=torch.compile(lambda *a, **kw: function(*a, **kw)))
+    differentiable = pick(count // 3, requires_grad=True) if entry.supports_autograd else []
+    for sample in differentiable:
+        yield _compiled_trial(entry, sample, between_copies=sample is differentiable[0])
+    for i, sample in enumerate(pick(count // 3)):
+        yield _compiled_trial(entry, sample, between_copies=bool(i % 2) == bool(differentiable))
 
 
 MODES = {mode.__name__: mode for mode in (forward, gradients, out, inplace, noncontiguous, errors)}
@@ -161,12 +200,27 @@ def _attempt(entry, dtype, trial):
             return None
 
     repeatable = torch.equal(state, torch.get_rng_state()) and entry.name not in exceptions.UNDEFINED_VALUES
-    got = _on_device(entry, trial)
-    placed = tensors_in(trial.call) or "device" in trial.call[1]
-    if placed and entry.name != "to" and any(isinstance(x, torch.Tensor) and x.is_cpu for x in tree_leaves(got)):
-        raise Mismatch("wrong", "a result is on the CPU")
-    compare(got, want, precise, dtype, values=repeatable, strides=trial.strides)
+    judge = functools.partial(compare, want=want, precise=precise, dtype=dtype, values=repeatable, strides=trial.strides)
+    try:
+        got = _on_device(entry, trial)
+        placed = tensors_in(trial.call) or "device" in trial.call[1]
+        if placed and entry.name != "to" and any(x.is_cpu for x in tensors_in(got)):
+            raise Mismatch("wrong", "a result is on the CPU")
+        judge(got)
+    except Exception:
+        if trial.control and (error := _failure_of_control(trial, judge)):
+            raise Mismatch("skipped", f"PyTorch fails without Keel too: {_first_line(error)[:200]}") from None
+        raise
     return "ok"
+
+
+def _failure_of_control(trial, judge):
+    args, kwargs = samples.copied(trial.call, "cpu")
+    try:
+        judge(trial.control(*args, **kwargs))
+    except Exception as error:
+        return error
+    return None
 
 
 def check(name, dtype, mode, count=6, seed=0, verbose=False):
@@ -181,6 +235,7 @@ def check(name, dtype, mode, count=6, seed=0, verbose=False):
     worst = ("skipped", "")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "torch.compile: Keel runs a graph without fusion")
         for trial in MODES[mode](entry, pick, count):
             try:
                 found = (_attempt(entry, dtype, trial), "")
@@ -193,5 +248,5 @@ def check(name, dtype, mode, count=6, seed=0, verbose=False):
                     found = ("fallback", str(error).partition(", and the CPU")[0].splitlines()[0])
                 else:
                     found = ("error", f"{_first_line(error)[:200]} <- {samples.describe(trial.call)}")
-            worst = min(worst, found, key=lambda each: STATUSES.index(each[0]))
+            worst = min(worst, found, key=lambda each: (STATUSES.index(each[0]), not each[1]))
     return worst
