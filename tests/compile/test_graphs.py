@@ -181,6 +181,16 @@ def test_activation_checkpointing_with_dropout():
     same_as_eager(function, torch.randn(50, requires_grad=True))
 
 
+def test_a_generator_of_its_own():
+    def function(x, generator):
+        return x + torch.randn(3, device=x.device, generator=generator)
+
+    x, compiled = torch.ones(3).to("keel"), torch.compile(function)
+    ours, theirs = (torch.Generator("keel").manual_seed(1) for _ in range(2))
+    for _ in range(2):
+        assert compiled(x, ours).equal(function(x, theirs))
+
+
 @pytest.mark.parametrize("make", [torch.optim.AdamW, lambda given: torch.optim.SGD(given, 0.1, momentum=0.9)])
 def test_an_optimizer_step_is_one_launch_for_each_parameter(make):
     want = [nn.Parameter(torch.randn(size)) for size in (5, 7)]

@@ -1,6 +1,6 @@
 """Plain ``torch.compile`` hands every graph to Inductor, which has no code generator for Keel. A graph that uses a Keel
 tensor goes to Keel's back end instead, which is also registered as ``backend="keel"``. Dynamo is told to
-leave Keel's own code alone, as it does PyTorch's.
+leave Keel's own code alone, as it does PyTorch's, and to treat a Keel generator as it does any other.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import torch
 
 from torch_keel.frontend import NAME, api
 from torch_keel.frontend.import_hook import when_imported
+from torch_keel.frontend.patches.generator import Generator
 from torch_keel.frontend.wrapping import around
 
 _NOT_TRACED = ("frontend.api", "frontend.guard", "ops", "kernels", "runtime", "lang", "vulkan")
@@ -35,7 +36,13 @@ def _by_device(original: Callable[..., Any], wrapper: Any, module: Any, examples
     )
 
 
+def _variable(original: Callable[..., Any], builder: Any, value: Any) -> Any:
+    # Dynamo knows a generator by its exact type, and would hand ops a fake one in place of a subclass.
+    return builder.wrap_user_defined(value) if type(value) is Generator else original(builder, value)
+
+
 def _register(dynamo: ModuleType) -> None:
+    around(dynamo.variables.builder.VariableBuilder, "_wrap")(_variable)
     dynamo.register_backend(_backend, name=NAME)
     for name in _NOT_TRACED:
         dynamo.trace_rules.add(f"torch_keel.{name}")
