@@ -60,6 +60,14 @@ def test_each_op_rounds_as_it_does_alone(dtype):
     same_as_eager(function, (torch.randn(64) * 9).to(dtype), (torch.randn(64) * 9).to(dtype), rtol=0, atol=0, calls=1)
 
 
+def test_a_result_may_be_read_as_any_dtype_of_its_size():
+    def function(x, y):
+        return (x + 1).clone() * 2, (x - 1).view(torch.int64) + 1, (y + 1).view(torch.complex64) * 2
+
+    x = torch.randn(6, dtype=torch.complex64)
+    same_as_eager(function, x, x.view(torch.int64).clone(), calls=1)
+
+
 def test_a_long_chain_over_many_inputs_is_cut_into_bounded_kernels():
     def function(*inputs):
         total = inputs[0]

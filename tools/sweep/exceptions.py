@@ -52,7 +52,12 @@ OUT_OF_SCOPE = {
 # (entries, dtypes, modes, reason): each of the first three is a list of patterns, with spaces between.
 KNOWN: list[tuple[str, str, str, str]] = [
     ("special.bessel_* special.airy_ai", "float64", "*", "The CPU's have 6 to 8 right digits; Keel's have 13 or more."),
-    ("sort msort mode topk", "*float16", "gradients", "The CPU's sort is not stable, so it picks others among equals."),
+    (
+        "sort msort mode topk",
+        "*float16",
+        "gradients compile",
+        "The CPU's sort is not stable, so it picks others among equals.",
+    ),
     ("narrow_copy", "*", "errors", "A bad dimension is an IndexError, as on CUDA."),
     ("narrow_copy *.avg_pool3d", "*", "out", "The CPU ignores the strides of `out`; Keel keeps to them."),
     ("addbmm", "*", "inplace", "The CPU resizes a tensor that is too small for the result; Keel raises."),

@@ -200,7 +200,9 @@ def _attempt(entry, dtype, trial):
             return None
 
     repeatable = torch.equal(state, torch.get_rng_state()) and entry.name not in exceptions.UNDEFINED_VALUES
-    judge = functools.partial(compare, want=want, precise=precise, dtype=dtype, values=repeatable, strides=trial.strides)
+    judge = functools.partial(
+        compare, want=want, precise=precise, dtype=dtype, values=repeatable, strides=trial.strides
+    )
     try:
         got = _on_device(entry, trial)
         placed = tensors_in(trial.call) or "device" in trial.call[1]

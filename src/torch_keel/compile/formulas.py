@@ -37,6 +37,10 @@ class Stored:
         if self.written is k.float16:
             # NVIDIA's compiler sees through the conversions and contracts the halves. It cannot know this zero.
             words = [words[0] | k.cast(k.group_id() < 0, k.u32)]
+        if self.written is k.complex64 and not self.read.part:  # its words are half as wide as those of int64
+            words = [k.cast(words[0], k.u64) | k.cast(words[1], k.u64) << 32]
+        elif self.read is k.complex64 and not self.written.part:
+            words = [k.cast(words[0], k.u32), k.cast(words[0] >> 32, k.u32)]
         return decode(words, self.read, 1)[0]
 
 
