@@ -7,16 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import default_partition
 from torch.fx import GraphModule
 
-from torch_keel.compile import passes
 from torch_keel.compile.graph import Graph
-
-
-def _partition(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    passes.save_less(joint)
-    return default_partition(joint, *args, **kwargs)
+from torch_keel.compile.saved import partition
 
 
 def _compile(module: GraphModule, _examples: Any, backward: bool) -> Callable[[list[Any]], Any]:
@@ -33,7 +27,7 @@ def keel(module: GraphModule, examples: Sequence[Any], **_inductor_options: Any)
     compiler = aot_autograd(
         fw_compiler=functools.partial(_compile, backward=False),
         bw_compiler=functools.partial(_compile, backward=True),
-        partition_fn=_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     return compiler(module, examples)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from torch_keel.ops import generators, registry, tensors
@@ -26,17 +26,6 @@ def devices_of(*nodes: Node) -> set[torch.device]:
 
 def on_keel(*nodes: Node) -> bool:
     return any(device.type == tensors.NAME for device in devices_of(*nodes))
-
-
-def save_less(joint: GraphModule) -> None:
-    """Each tensor saved for the backward pass costs host time, so drop second names and unused arguments."""
-    for node in list(joint.graph.nodes):
-        if node.target is aten.detach.default and all(user.op != "output" for user in node.users):
-            node.replace_all_uses_with(node.args[0])
-            joint.graph.erase_node(node)
-        elif node.target is aten.native_batch_norm_backward.default and node.args[7] is True and on_keel(node):
-            node.args = (*node.args[:3], None, None, *node.args[5:])
-    joint.recompile()
 
 
 def _with_strides(x: Tensor, shape: Any, strides: Any) -> Tensor:
