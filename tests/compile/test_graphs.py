@@ -46,6 +46,19 @@ def test_training_with_batch_norm_and_autocast():
     torch.testing.assert_close(got, want, rtol=1e-2, atol=1e-2)
 
 
+def test_short_vectors_are_saved_as_one_tensor():
+    def function(x):
+        for width in (7, 6, 4, 3, 2):
+            x = F.batch_norm(x[:, :width], None, None, training=True).tanh()
+        return x
+
+    x, saved = torch.randn(5, 8, requires_grad=True), []
+    compiled = same_as_eager(function, x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each.shape), lambda _: None):
+        compiled(to_keel(x))
+    assert [shape for shape in saved if len(shape) == 1] == [(44,)]
+
+
 def test_distributed_data_parallel(tmp_path):
     eager = nn.Sequential(nn.Linear(520, 520), nn.ReLU(), nn.Linear(520, 520)).to("keel")
     twin, x = copy.deepcopy(eager), torch.randn(1, 520).to("keel")
