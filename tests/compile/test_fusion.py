@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from compiled import launches, same_as_eager
 from torch_keel.compile.formulas import carried
+from torch_keel.compile.jobs import Job
 from torch_keel.lang import int32
 from torch_keel.runtime import devices
 from torch_keel.runtime.settings import settings
@@ -86,6 +87,16 @@ def test_a_cache_is_changed_in_place():
 
     args = torch.randn(6, 4), torch.tensor([2]), torch.randn(1, 4)
     assert len(launches(same_as_eager(function, *args), *args)) == len(launches(function, *args))
+
+
+def test_a_launch_that_reads_many_changed_inputs_is_rewritten_once(monkeypatch):
+    def function(at, x, *caches):
+        return torch.cat([cache.index_copy_(0, at, x) for cache in caches])
+
+    moves, moved = [], Job.moved
+    monkeypatch.setattr(Job, "moved", lambda job, move: moves.append(job.ops) or moved(job, move))
+    same_as_eager(function, torch.tensor([2]), torch.randn(1), *(torch.randn(3) for _ in range(6)), calls=1)
+    assert moves.count(["cat"]) == 1
 
 
 def test_an_input_is_not_overwritten_while_it_is_still_read():

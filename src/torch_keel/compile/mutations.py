@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Collection
 
@@ -25,27 +24,26 @@ def _copied(job: Job, capture: Capture) -> tuple[int, int] | None:
     return (target.slot, source.slot) if alike and whole and target.misalignment == source.misalignment else None
 
 
-def _renamed(old: int, new: int, view: View) -> View:
-    return shifted(view, new, 0) if view.slot == old else view
-
-
 def in_place(capture: Capture, kept: Collection[int]) -> list[Job]:
     """A functional graph changes an input by copying it, changing the copy and copying that back. This undoes it."""
-    jobs: dict[int, Job] = dict(enumerate(capture.jobs))
-    users = defaultdict(list)
-    for position, job in jobs.items():
+    jobs, users = capture.jobs, defaultdict(list)
+    for position, job in enumerate(jobs):
         for slot in job.slots:
             users[slot].append(position)
-    for last in list(jobs):
-        given, spare = (_copied(jobs[last], capture) if last in jobs else None) or (0, 0)
+    homes: dict[int, int] = {}  # for each copy, its input
+    needless = set()
+    for last, job in enumerate(jobs):
+        given, spare = _copied(job, capture) or (0, 0)
         if not given < len(capture.inputs) <= spare or spare in kept or users[spare][-1] != last:
             continue
         first = users[spare][0]
-        if first not in jobs or _copied(jobs[first], capture) != (spare, given):
-            continue
-        if [position for position in users[given] if position >= first] == [first, last]:
-            del jobs[first], jobs[last]
-            for position in set(users[spare]) & jobs.keys():
-                rename = functools.partial(_renamed, spare, given)
-                jobs[position] = jobs[position].moved(functools.partial(mapped, on_view=rename))
-    return list(jobs.values())
+        is_untouched = [position for position in users[given] if position >= first] == [first, last]
+        if is_untouched and _copied(jobs[first], capture) == (spare, given):
+            homes[spare] = given
+            needless |= {first, last}
+
+    def at_home(view: View) -> View:
+        return shifted(view, homes[view.slot], 0) if view.slot in homes else view
+
+    left = (job for position, job in enumerate(jobs) if position not in needless)
+    return [job.moved(lambda tree: mapped(tree, at_home)) if homes.keys() & job.slots else job for job in left]

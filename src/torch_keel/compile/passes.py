@@ -20,8 +20,11 @@ BY_ADDRESS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_str
 
 def devices_of(*nodes: Node) -> set[torch.device]:
     """Where the nodes' results are. Attention's seed is said to be on "meta"."""
-    values = tree_leaves([node.meta.get("val") for node in nodes])
-    return {x.device for x in values if isinstance(x, Tensor) and not x.is_meta}
+    for node in nodes:
+        if "keel_devices" not in node.meta:  # kept, since each user of a long list of results asks again
+            values = tree_leaves(node.meta.get("val"))
+            node.meta["keel_devices"] = {x.device for x in values if isinstance(x, Tensor) and not x.is_meta}
+    return {device for node in nodes for device in node.meta["keel_devices"]}
 
 
 def on_keel(*nodes: Node) -> bool:
