@@ -31,6 +31,11 @@ def test_a_seeded_slice_that_resumes_where_it_stopped(tmp_path):
     assert f"| `{next(row['op'] for row in rows[1:] if row['status'] == 'ok')}` |" in page.read_text()
 
 
+def test_an_entry_under_torch_compile():
+    done = sweep("complex", "-m", "compile", "-d", "float32", "-n", 3)
+    assert done.returncode == 0 and "1 ok" in done.stdout, done.stdout + done.stderr
+
+
 def misbehave(how):
     if how == "die":
         os._exit(7)

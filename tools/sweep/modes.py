@@ -209,8 +209,9 @@ def _attempt(entry, dtype, trial):
         if placed and entry.name != "to" and any(x.is_cpu for x in tensors_in(got)):
             raise Mismatch("wrong", "a result is on the CPU")
         judge(got)
-    except Exception:
-        if trial.control and (error := _failure_of_control(trial, judge)):
+    except Exception as ours:
+        is_skipped = isinstance(ours, Mismatch) and ours.status == "skipped"
+        if trial.control and not is_skipped and (error := _failure_of_control(trial, judge)):
             raise Mismatch("skipped", f"PyTorch fails without Keel too: {_first_line(error)[:200]}") from None
         raise
     return "ok"
@@ -234,7 +235,7 @@ def check(name, dtype, mode, count=6, seed=0, verbose=False):
             return []
         return samples.varied(entry, dtype, max(count, 1), seed, requires_grad)
 
-    worst = ("skipped", "")
+    outcomes = [("skipped", "")]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "torch.compile: Keel runs a graph without fusion")
@@ -250,5 +251,6 @@ def check(name, dtype, mode, count=6, seed=0, verbose=False):
                     found = ("fallback", str(error).partition(", and the CPU")[0].splitlines()[0])
                 else:
                     found = ("error", f"{_first_line(error)[:200]} <- {samples.describe(trial.call)}")
-            worst = min(worst, found, key=lambda each: (STATUSES.index(each[0]), not each[1]))
-    return worst
+            outcomes.append(found)
+    status, detail = min(outcomes, key=lambda each: STATUSES.index(each[0]))
+    return status, detail or next((f"left out: {why}" for _, why in outcomes if why), "")
