@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import torch
 from torch._dynamo.utils import counters
-from torch.utils._pytree import tree_leaves
 
 from tools.sweep import exceptions, samples
 from tools.sweep.compare import Mismatch, compare
