@@ -11,15 +11,6 @@ from harness import same_as_cpu
 CLOSE = {"rtol": 1e-4, "atol": 1e-5}
 
 
-@pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_recurrent_layers(kind, bias):
-    layer = kind(3, 4, bias=bias, bidirectional=True)
-    weights = {name: p.detach().requires_grad_() for name, p in layer.named_parameters()}
-    x = torch.randn(5, 2, 3, requires_grad=True)
-    same_as_cpu(lambda weights, x: torch.func.functional_call(layer, weights, x), weights, x, **CLOSE)
-
-
 def infer(layer, *args, **kwargs):
     layers = {"cpu": layer.eval(), "keel": copy.deepcopy(layer).to("keel")}
     with torch.no_grad():

@@ -72,7 +72,7 @@ def _eligible(value: Any) -> bool:
 def _cast(value: Any, dtype: torch.dtype) -> Any:
     if type(value) is list:
         return [_cast(item, dtype) for item in value]
-    if not _eligible(value) or value.dtype == dtype:
+    if getattr(value, "dtype", dtype) is dtype or not _eligible(value):
         return value
     is_weight = type(value) is torch.nn.Parameter and value.requires_grad and value.dtype == torch.float32
     if is_weight and torch.is_autocast_cache_enabled() and not value.is_inference():

@@ -8,20 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from torch_keel.kernels.elementwise import reshaped
 from torch_keel.kernels.matmul import matmul
 from torch_keel.kernels.reduce import reduce
 from torch_keel.kernels.reducers import Sum
-from torch_keel.ops import registry
+from torch_keel.ops import registry, tensors
 from torch_keel.ops.matmul import precision, relaxed
 from torch_keel.ops.planning import operation, planned
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
 _Key = torch._C.DispatchKey
 _KEYS = torch._C.DispatchKeySet(_Key.AutogradPrivateUse1).add(_Key.PrivateUse1)
 # The kernel that records `linear_backward`. PyTorch uses it for devices with a `linear` of their own.
@@ -50,8 +48,7 @@ def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Anything else takes the formula, which raises PyTorch's own errors."""
     dtype, shape = x.dtype, weight.shape
     fits = len(shape) == 2 and x.shape[-1:] == shape[1:] and dtype is weight.dtype and dtype in _FLOATS
-    fits = fits and (bias is None or (bias.dtype is dtype and bias.shape == shape[:1] and not bias.is_neg()))
-    return fits and not (x.is_neg() or weight.is_neg())
+    return fits and (bias is None or (bias.dtype is dtype and bias.shape == shape[:1]))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
@@ -59,10 +56,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 
 def linear_with_autograd(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """Tracers, transforms and forward-mode differentiation know the formula's ops, and not these."""
-    watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    plain = type(x) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN
-    if watched or not plain or forward_ad._current_level >= 0 or not _is_usual(x, weight, bias):
+    if not (tensors.are_plain(x, weight, bias) and _is_usual(x, weight, bias)):
         return _formula(x, weight, bias)
     return _with_gradient(_KEYS, x, weight, bias) if torch.is_grad_enabled() else _linear(x, weight, bias)
 

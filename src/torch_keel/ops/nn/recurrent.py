@@ -45,7 +45,7 @@ def _bias_gradient(plan: Plan, gates: View, wanted: bool) -> View | None:
     return out
 
 
-def _lstm(before: Any, *sources: Any) -> tuple[Any, ...]:
+def lstm_step(before: Any, *sources: Any) -> tuple[Any, ...]:
     admit, keep, candidate, show = (_total(*sources[gate::4]) for gate in range(4))
     admit, keep, candidate, show = maths.sigmoid(admit), maths.sigmoid(keep), maths.tanh(candidate), maths.sigmoid(show)
     cell = keep * before + admit * candidate
@@ -56,11 +56,11 @@ def _lstm(before: Any, *sources: Any) -> tuple[Any, ...]:
 def lstm(plan: Plan, inputs: View, hidden: View, before: View, bias: Any = None, other: Any = None) -> tuple[View, ...]:
     sources = _sources(plan, 4, before, inputs, hidden, bias, other)
     state, cell, workspace = (plan.empty(like.shape, before.element) for like in (before, before, inputs))
-    elementwise(plan, _lstm, [state, cell, *_gates(workspace, 4)], [before, *sources], cost=150)
+    elementwise(plan, lstm_step, [state, cell, *_gates(workspace, 4)], [before, *sources], cost=150)
     return state, cell, workspace
 
 
-def _lstm_slopes(by_state: Any, by_cell: Any, before: Any, cell: Any, *gates: Any) -> tuple[Any, ...]:
+def lstm_slopes(by_state: Any, by_cell: Any, before: Any, cell: Any, *gates: Any) -> tuple[Any, ...]:
     admit, keep, candidate, show = gates
     squashed = maths.tanh(cell)
     by_cell += by_state * show * (1 - squashed * squashed)
@@ -80,11 +80,11 @@ def lstm_backward(
     gates, by_before = plan.empty(workspace.shape, cell.element), plan.empty(cell.shape, cell.element)
     zero = k.Scalar(0, cell.element.type)
     inputs = [by_state or zero, by_cell or zero, before, cell, *_gates(workspace, 4)]
-    elementwise(plan, _lstm_slopes, [by_before, *_gates(gates, 4)], inputs, cost=50)
+    elementwise(plan, lstm_slopes, [by_before, *_gates(gates, 4)], inputs, cost=50)
     return gates, by_before, _bias_gradient(plan, gates, has_bias)
 
 
-def _gru(before: Any, *sources: Any) -> tuple[Any, ...]:
+def gru_step(before: Any, *sources: Any) -> tuple[Any, ...]:
     reset, keep = (maths.sigmoid(_total(*sources[gate::3])) for gate in range(2))
     recalled = _total(*sources[5::6])
     candidate = maths.tanh(_total(*sources[2::6]) + reset * recalled)
@@ -96,11 +96,11 @@ def gru(plan: Plan, inputs: View, hidden: View, before: View, bias: Any = None, 
     sources = _sources(plan, 3, before, inputs, hidden, bias, other)
     state = plan.empty(before.shape, before.element)
     workspace = plan.empty((before.shape[0], 5 * before.shape[1]), before.element)
-    elementwise(plan, _gru, [state, *_gates(workspace, 5)], [before, *sources], cost=100)
+    elementwise(plan, gru_step, [state, *_gates(workspace, 5)], [before, *sources], cost=100)
     return state, workspace
 
 
-def _gru_slopes(grad: Any, reset: Any, keep: Any, candidate: Any, before: Any, recalled: Any) -> tuple[Any, ...]:
+def gru_slopes(grad: Any, reset: Any, keep: Any, candidate: Any, before: Any, recalled: Any) -> tuple[Any, ...]:
     by_candidate = grad * (1 - keep) * (1 - candidate * candidate)
     by_reset, by_keep = by_candidate * recalled * reset * (1 - reset), grad * (before - candidate) * keep * (1 - keep)
     return grad * keep, by_reset, by_keep, by_candidate, by_reset, by_keep, by_candidate * reset
@@ -110,5 +110,5 @@ def _gru_slopes(grad: Any, reset: Any, keep: Any, candidate: Any, before: Any, r
 def gru_backward(plan: Plan, grad: View, workspace: View, has_bias: bool) -> tuple[View | None, ...]:
     inputs, hidden = (plan.empty((grad.shape[0], 3 * grad.shape[1]), grad.element) for _ in range(2))
     by_before = plan.empty(grad.shape, grad.element)
-    elementwise(plan, _gru_slopes, [by_before, *_gates(inputs, 3), *_gates(hidden, 3)], [grad, *_gates(workspace, 5)])
+    elementwise(plan, gru_slopes, [by_before, *_gates(inputs, 3), *_gates(hidden, 3)], [grad, *_gates(workspace, 5)])
     return inputs, hidden, by_before, _bias_gradient(plan, inputs, has_bias), _bias_gradient(plan, hidden, has_bias)
