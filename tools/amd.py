@@ -13,6 +13,7 @@ import sys
 
 from torch_keel import lang as k
 from torch_keel.kernels import attention, convolution, norms, softmax
+from torch_keel.kernels.attention.tensor_cores import TensorCores
 from torch_keel.kernels.matmul import matmul
 from torch_keel.lang.target import Lowering
 from torch_keel.runtime import programs
@@ -47,13 +48,13 @@ def plan_models(plan: Plan, element: k.Element) -> None:
         softmax.softmax(plan, new(*x.shape), x, 1, "plain")
         norms.standardize(plan, new(*x.shape), saved, x, new(length), new(length), [1], 1e-5)
         norms.input_gradient(plan, new(*x.shape), [x, new(*x.shape), new(length), *saved], [1])
-    q, key, v, out, *grads = (new(8, 12, 1, 512, 64) for _ in range(8))
-    problem, sums = (
-        attention.Attention(q, key, v, None, True, 0.1, 0.1, new(element=k.int64)),
-        new(8, 12, 1, 512, 1, element=k.float32),
-    )
-    attention.forward(plan, out, sums, problem)
-    attention.backward(plan, grads[:3], grads[3], out, sums, problem)
+    for length, features, causal in [(512, 32, False), (512, 64, True), (512, 128, True), (1, 128, False)]:
+        q, out, grad_q, above = (new(8, 12, 1, length, features) for _ in range(4))
+        key, v, *grads = (new(8, 12, 1, 512, features) for _ in range(4))
+        sums, seed = new(8, 12, 1, length, 1, element=k.float32), new(element=k.int64)
+        problem = attention.Attention(q, key, v, None, causal, 0.1, 0.1, seed)
+        attention.forward(plan, out, sums, seed, problem._replace(seed=k.Scalar(0, k.i64)))
+        attention.backward(plan, [grad_q, *grads], above, out, sums, problem)
 
 
 def sources_of_the_tests() -> list[tuple]:
@@ -70,7 +71,8 @@ def sources_of_the_tests() -> list[tuple]:
     pytest.main(["-q", "tests/ops", "--limits", "gpu"])
     programs.Programs.get = get
     # Matrix tiles are cut for one device's shapes, and these chips have none under this driver.
-    return [source for _, source in seen.values() if not getattr(source[2].get("tile"), "matrix", None)]
+    tiles = [(source, source[2].get("tile")) for _, source in seen.values()]
+    return [source for source, tile in tiles if not getattr(tile, "matrix", None) and TensorCores not in (tile or ())]
 
 
 def build_for(chip: str, sources: list[tuple]) -> bool:

@@ -126,12 +126,22 @@ def load_matrix(
     return emit("load_matrix", type_, *_items(array, start, stride), detail=(array.declared, by_column))
 
 
+def load_sums(shape: tuple[int, int, int], array: Array, start: Any, stride: int) -> Value:
+    """The reverse of `store_matrix`."""
+    return emit("load_matrix", _matrix_type(SUM, shape, f32), *_items(array, start, stride), detail=(array.declared, 0))
+
+
 def store_matrix(matrix: Value, array: Array, start: Any, stride: int, by_column: bool = False) -> None:
     emit("store_matrix", None, matrix, *_items(array, start, stride), detail=(array.declared, by_column))
 
 
 def multiply_matrices(left: Value, right: Value, total: Value) -> Value:
     return emit("multiply_matrices", total.type, left, right, total)
+
+
+def scale_matrix(sums: Value, factors: Value) -> Value:
+    """Element by element."""
+    return emit("scale_matrix", sums.type, sums, factors)
 
 
 def subgroup_barrier() -> None:

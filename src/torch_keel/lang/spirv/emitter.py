@@ -32,6 +32,7 @@ _ANY_KIND = {
     "construct": "CompositeConstruct",
     "shl": "ShiftLeftLogical",
     "count_bits": "BitCount",
+    "scale_matrix": "FMul",
     "multiply_matrices": "CooperativeMatrixMulAddKHR",
 }
 _EXTENDED: dict[str, tuple[str, ...]] = {

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torch_keel import lang as k
 from torch_keel.kernels import attention as kernels
-from torch_keel.kernels.elementwise import fill
 from torch_keel.ops import registry
 from torch_keel.ops.generators import draw_key
 from torch_keel.ops.layouts import broadcast
@@ -21,25 +21,31 @@ from torch_keel.runtime.view import View, dense_strides
 
 aten = torch.ops.aten
 _FUSED = "_scaled_dot_product_fused_attention_overrideable"
+_fused = getattr(aten, _FUSED).default
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: bool) -> bool:
     """Anything else takes PyTorch's own formula, which also raises its errors and has a second derivative."""
-    if not (query.dim() == key.dim() == value.dim() == 4 and query.dtype == key.dtype == value.dtype):
+    q, kept, v, dtype = query.shape, key.shape, value.shape, query.dtype
+    if not (len(q) == len(kept) == len(v) == 4 and dtype is key.dtype is value.dtype and dtype in _FLOATS):
         return False
-    q, kept, v = query.shape, key.shape, value.shape
-    if 0 in q or 0 in kept or 0 in v or kept[:3] != v[:3] or q[0] != kept[0] or q[3] != kept[3]:
+    if 0 in q or 0 in kept or v[3] == 0 or not q[0] == kept[0] == v[0] or q[3] != kept[3]:
         return False
-    if mask is not None and (
-        causal or mask.requires_grad or mask.dtype not in (torch.bool, torch.float32, query.dtype)
-    ):
+    if mask is not None and (causal or mask.requires_grad or mask.dtype not in (torch.bool, torch.float32, dtype)):
         return False
-    heads_fit = q[1] == kept[1] or (grouped and q[1] % kept[1] == 0)
-    return (
-        heads_fit
-        and query.dtype in (torch.float32, torch.float16, torch.bfloat16)
-        and torch._C._get_flash_sdp_enabled()
-    )
+    heads_fit = kept[1] == v[1] and (q[1] == kept[1] or (grouped and q[1] % kept[1] == 0))
+    return heads_fit and kept[2] == v[2] and torch._C._get_flash_sdp_enabled()
+
+
+def _is_unwatched(*tensors: Tensor | None) -> bool:
+    """Whether no gradient, tracer or transform follows them, so that nothing needs saving or dispatching again."""
+    recording = torch.is_grad_enabled()
+    for x in tensors:
+        if x is not None and (type(x) is not Tensor or (recording and x.requires_grad) or x.is_neg()):
+            return False
+    watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
+    return not watched and forward_ad._current_level < 0
 
 
 @direct("scaled_dot_product_attention")
@@ -59,7 +65,9 @@ def attention(
             f"scaled_dot_product_attention: dropout probability has to be between 0 and 1, but got {dropout}"
         )
     if _suits(query, key, value, mask, causal, enable_gqa):
-        return getattr(aten, _FUSED).default(query, key, value, mask, dropout, causal, scale=scale)[0]
+        if not dropout and _is_unwatched(query, key, value, mask):
+            return _inference(query, key, value, mask, causal, scale)
+        return _fused(query, key, value, mask, dropout, causal, scale=scale)[0]
     formula = aten.scaled_dot_product_attention.default.decompose
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         return formula(query, key, value, mask, dropout, causal, scale=scale, enable_gqa=enable_gqa)
@@ -94,18 +102,20 @@ def _like(plan: Plan, view: View, features: int) -> View:
 def _plan_forward(
     plan: Plan, number: k.Late, query: View, key: View, value: View, mask: Any, dropout: float, *rest: Any
 ) -> Any:
-    out, log_sums, seed = (
-        _like(plan, query, value.shape[3]),
-        plan.empty(query.shape[:3], k.float32),
-        plan.empty((), k.int64),
-    )
-    if dropout:
-        fill(plan, seed, number)
-    problem = _problem(query, key, value, mask, dropout, rest[0], rest[1], seed)
-    kernels.forward(plan, _grouped(out, key), _grouped(log_sums, key).unsqueeze(-1), problem)
+    out, log_sums = _like(plan, query, value.shape[3]), plan.empty(query.shape[:3], k.float32)
+    seed = plan.empty((), k.int64)
+    problem = _problem(query, key, value, mask, dropout, rest[0], rest[1], k.Scalar(number, k.i64))
+    kernels.forward(plan, _grouped(out, key), _grouped(log_sums, key).unsqueeze(-1), seed, problem)
     return out, log_sums, seed
 
 
+def _plan_inference(plan: Plan, query: View, key: View, value: View, mask: Any, causal: bool, scale: Any) -> View:
+    out = _like(plan, query, value.shape[3])
+    kernels.forward(plan, _grouped(out, key), None, None, _problem(query, key, value, mask, 0, causal, scale, None))
+    return out
+
+
+_inference = operation(_plan_inference, "scaled_dot_product_attention.inference")
 _forward = operation(_plan_forward, "scaled_dot_product_attention.tiled", late=("number",))
 
 

@@ -1,7 +1,6 @@
-"""Attention, forward and backward, a tile of queries at a time, so that memory is linear in the sequence.
+"""Attention from separate products and a softmax, for heads too large for a workgroup to hold.
 
-Only each row's log-sum-exp is kept; the backward pass computes the scores again. Queries are [batch, key head, head of
-its group, position, feature]; keys and values have a group of 1.
+Scores pass through memory, a tile of queries at a time, so that memory is still linear in the sequence.
 """
 
 from __future__ import annotations
@@ -11,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels import philox
+from torch_keel.kernels.attention.problem import Attention, Dropout
 from torch_keel.kernels.elementwise import copy, elementwise, fill
 from torch_keel.kernels.layout import ceil_div
 from torch_keel.kernels.matmul import matmul, multiply, scaled_sum
@@ -25,24 +24,6 @@ from torch_keel.runtime.view import View, positions
 
 _MOST_SCORES = 2**24  # in one tile
 _CAUSAL_ROWS = 256  # at least, in a tile that skips the keys after its last query
-
-
-class Attention(NamedTuple):
-    query: View
-    key: View
-    value: View
-    mask: View | None  # broadcast to the scores: added to them, or, if boolean, whether each counts
-    causal: bool
-    scale: float
-    dropout: float
-    seed: View | None
-
-    @property
-    def scores(self) -> tuple[int, ...]:
-        return (*self.query.shape[:-1], self.key.shape[-2])
-
-    def number(self, value: float) -> k.Scalar:
-        return k.Scalar(value, self.query.element.type)
 
 
 class _Tile(NamedTuple):
@@ -103,15 +84,14 @@ def _masking(a: Attention, tile: _Tile) -> list[Any]:
 
 def _dropping(a: Attention, tile: _Tile) -> list[Any]:
     if not a.dropout:
-        return [None] * 4
-    boost = 1 / (1 - a.dropout) if a.dropout < 1 else 0
-    return [a.seed, tile.of_scores(positions(a.scores)), a.dropout, a.number(boost)]
+        return [None] * 3
+    _, heads, group, length, _ = a.scores
+    queries = positions(a.scores, (heads * length * group, length * group, 1, group, 0))
+    return [a.dropping(), tile.of_scores(queries), tile.of_scores(positions(a.scores, (0, 0, 0, 0, 1)))]
 
 
-def _dropped(x: Any, seed: Any, position: Any, share: Any, boost: Any) -> Any:
-    if seed is None:
-        return x
-    return k.where(philox.uniform(philox.word(k.cast(seed, k.u64), position)) >= share, x * boost, 0.0)
+def _dropped(x: Any, dropout: Dropout | None, query: Any, key: Any) -> Any:
+    return x if dropout is None else k.where(dropout.keeps(dropout.salt(query), key), x * dropout.boost, 0.0)
 
 
 def _finite_peak(peak: Any) -> State:
@@ -119,11 +99,11 @@ def _finite_peak(peak: Any) -> State:
 
 
 def _exponential(score: Any, *rest: Any) -> Any:
-    return maths.exp(score - rest[4])
+    return maths.exp(score - rest[3])
 
 
 def _weight(score: Any, *rest: Any) -> Any:
-    return _dropped(_exponential(score, *rest) * (1 / rest[5]), *rest[:4])
+    return _dropped(_exponential(score, *rest) * (1 / rest[4]), *rest[:3])
 
 
 def _log_sum(total: Any, peak: Any) -> State:
@@ -131,14 +111,14 @@ def _log_sum(total: Any, peak: Any) -> State:
     return total, peak + maths.log(total)
 
 
-def forward(plan: Plan, out: View, log_sums: View, a: Attention) -> None:
+def forward(plan: Plan, out: View, log_sums: View | None, a: Attention) -> None:
     element, type_ = a.query.element, a.query.element.type
     scores = _Scratch(plan, a, k.holder(type_))
     weights = scores if element is k.holder(type_) else _Scratch(plan, a, element)
     stages = [Stage(Peak(type_), first, _finite_peak, 1), Stage(Sum(type_), _exponential, _log_sum, 1, recalls=1)]
     for tile in _tiles(a):
         multiply(plan, [scores.of(tile)], tile.of_queries(a.query), tile.of_keys(a.key), _score, _masking(a, tile))
-        saving = [stages[0], stages[1]._replace(outputs=[tile.of_queries(log_sums)])]
+        saving = [stages[0], stages[1]._replace(outputs=[tile.of_queries(log_sums)])] if log_sums else stages
         normalize(plan, saving, _weight, [weights.of(tile)], [scores.of(tile), *_dropping(a, tile)], [4])
         matmul(plan, tile.of_queries(out), weights.of(tile), tile.of_keys(a.value))
 

@@ -1,0 +1,202 @@
+"""Plans attention: a tile for each kernel, and how its work is split."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.attention import composed, passes, tiles
+from torch_keel.kernels.attention.engine import Job, Tile
+from torch_keel.kernels.attention.operands import Operand
+from torch_keel.kernels.attention.problem import Attention
+from torch_keel.kernels.elementwise import elementwise
+from torch_keel.kernels.layout import ceil_div
+from torch_keel.kernels.reduce import reduce
+from torch_keel.kernels.reducers import Reducer, State, Sum
+from torch_keel.kernels.softmax import first
+from torch_keel.runtime.plan import Plan
+from torch_keel.runtime.view import View
+
+_WORTH_SPLITTING = 1024  # streamed rows; fewer take less time than a second launch
+_LEAST_SPLIT = 256
+_MOST_PARTIALS = 2**24  # floats at once, unless the result itself is larger
+_WORTH_TUNING = 2e9  # multiplications
+_MOST_TRIED = 3
+
+
+@dataclass(frozen=True)
+class _Softmaxes(Reducer):
+    """Joins the splits' peaks, their totals of weights, and their weighted sums."""
+
+    @property
+    def state(self) -> tuple[k.Type, ...]:
+        return (self.type,) * 3
+
+    def identity(self) -> State:
+        return tuple(k.const(x, self.type) for x in (-math.inf, 0.0, 0.0))
+
+    def start(self, item: Any, position: Any) -> State:
+        return tuple(item)
+
+    def combine(self, a: State, b: State) -> State:
+        peak = k.greatest(a[0], b[0])
+        p, q = (passes.exp(each[0] - passes.finite(peak)) for each in (a, b))
+        with k.exact():  # both orders must round alike
+            return peak, a[1] * p + b[1] * q, a[2] * p + b[2] * q
+
+
+def _as_state(weighted: Any, peak: Any, total: Any) -> State:
+    return peak, total, weighted
+
+
+def _average(peak: Any, total: Any, weighted: Any) -> Any:
+    return weighted * passes.reciprocal(total)
+
+
+def _log_sum(peak: Any, total: Any, weighted: Any) -> Any:
+    return passes.log_sum(peak, total)
+
+
+def _scoring(a: Attention) -> passes.Scoring:
+    _, heads, group, length, keys = a.scores
+    operands = [Operand.of(view) for view in (a.query, a.key, a.value)]
+    mask, divisor = a.mask and Operand.of(a.mask, fixed=False), k.Divisor(group) if group > 1 else k.Const(1)
+    sizes = (k.Divisor(heads), divisor, group * length, keys)
+    return passes.Scoring(*operands, mask, a.dropping(), float(a.scale), a.causal, *sizes)  # type: ignore[call-arg]
+
+
+class _Pass(NamedTuple):
+    """One kernel's work on a problem."""
+
+    a: Attention
+    job: Job
+    owns_keys: bool
+
+    @classmethod
+    def of(cls, a: Attention, owned: Sequence[View], summed: Sequence[View], owns_keys: bool = False) -> _Pass:
+        sizes: Any = [tuple(view.shape[4] for view in views) for views in ((a.key, a.value), owned, summed)]
+        return cls(a, Job(a.query.element, *sizes), owns_keys)
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Key heads in all, owned rows and streamed rows."""
+        images, heads, group, length, keys = self.a.scores
+        return (images * heads, keys, group * length) if self.owns_keys else (images * heads, group * length, keys)
+
+    def tiles(self, plan: Plan) -> list[Tile]:
+        return tiles.fitting(plan.target, self.job, *self.sizes[:2], self.owns_keys)
+
+    def streamed(self, start: int, end: int) -> int:
+        """The most rows that are streamed past any of some positions."""
+        a, (*_, group, length, keys) = self.a, self.a.scores
+        if self.owns_keys:
+            return group * max(0, length - start * a.causal)
+        return min(keys, end) if a.causal else keys
+
+    def splits(self, target: k.Target, tile: Tile) -> int:
+        """As many as bound a workgroup's work, or fill the device."""
+        (heads, rows, _), trips = self.sizes, tile.engine.needs(tile, self.job, target)[2]
+        longest = k.PASS_STEPS // 8 if target.emulated else k.PASS_STEPS
+        most = tile.columns * max(1, min(longest // tile.columns, 3 * k.PASS_STEPS // (trips + 1)))
+        streamed = self.streamed(0, self.a.scores[3])
+        filling = min(4 * target.parallel // (heads * ceil_div(rows, tile.rows)), streamed // _LEAST_SPLIT)
+        return int(max(ceil_div(streamed, most), filling if streamed > _WORTH_SPLITTING else 1))
+
+    def run(
+        self,
+        plan: Plan,
+        kernel: Callable[..., None],
+        results: Sequence[View],
+        arguments: Callable[..., Sequence[Any]],
+        merge: Callable[..., None],
+        notes: int = 0,
+    ) -> None:
+        """Launches `kernel(scoring, share, *arguments(*operands))`, where the operands are the results.
+
+        If the work is split they are partial results instead, and then that many `notes` with a number for each row.
+        `merge(plan, results, partials)` joins them. That is done a piece at a time, to keep memory linear.
+        """
+        a, job = self.a, self.job
+        *outer, group, length, _ = results[0].shape
+        scoring, depth = _scoring(a), sum(job.owned) + sum(job.summed)
+
+        def launch(plan: Plan, tile: Tile, start: int, end: int, splits: int, written: Sequence[View]) -> None:
+            count = ceil_div((end - start) * group, tile.rows)
+            parts = k.Divisor(splits) if splits > 1 else k.Const(1)
+            share = passes.Share(start * group if splits > 1 else k.Const(0), end * group, k.Divisor(count), parts)
+            streamed = ceil_div(self.streamed(start, end), splits) + tile.columns
+            cost, groups = tile.rows * streamed * depth / tile.size, math.prod(outer) * splits * count
+            # Keys past the last query have nothing to do.
+            varies = a.causal and self.owns_keys and end > 2 * a.scores[3]
+            given = (scoring, share, *arguments(*map(Operand.of, written)))
+            plan.launch(kernel, groups, tile.size, *given, cost=cost, varies=varies, tile=tile, job=job)
+
+        def build(plan: Plan, tile: Tile) -> None:
+            splits = self.splits(plan.target, tile)
+            if splits == 1:
+                launch(plan, tile, 0, length, 1, results)
+                return
+            whole = results[0].numel
+            step = min(length, tile.rows * ceil_div(length * max(whole, _MOST_PARTIALS), whole * splits * tile.rows))
+            sizes = (*job.summed, *[1] * notes)
+            scratch = [plan.empty((splits, *outer, group, step, size), k.float32) for size in sizes]
+            for start in range(0, length, step):
+                count = min(step, length - start)
+                partials = [view.narrow(4, 0, count) for view in scratch]
+                launch(plan, tile, start, start + count, splits, partials)
+                merge(plan, [view.narrow(3, start, count) for view in results], partials)
+
+        tried = self.tiles(plan)[: _MOST_TRIED if math.prod(self.sizes) * depth > _WORTH_TUNING else 1]
+        kind = (kernel.__name__, job, a.causal, a.mask and a.mask.element, bool(a.dropout))
+        plan.choose(kind, self.sizes, tried, build)
+
+
+def _merge_softmaxes(plan: Plan, results: Sequence[View], partials: Sequence[View]) -> None:
+    for result, finish in zip(results, (_average, _log_sum)):
+        inputs = [partials[0].narrow(5, 0, result.shape[4]), *partials[1:]]
+        reduce(plan, _Softmaxes(k.f32), [result], inputs, [0], _as_state, finish, cost=16)
+
+
+def _merge_sums(plan: Plan, results: Sequence[View], partials: Sequence[View]) -> None:
+    for result, parts in zip(results, partials):
+        reduce(plan, Sum(k.f32), [result], [parts], [0])
+
+
+def forward(plan: Plan, out: View, log_sums: View | None, seed: View | None, a: Attention) -> None:
+    """Saves the log-sums, and dropout's seed, if there are views for them."""
+    work, seed = _Pass.of(a, [a.query], [out]), seed if a.dropout else None
+    if work.tiles(plan):
+        results = [out, log_sums] if log_sums else [out]
+        work.run(plan, passes.attend, results, lambda out, *saved: (out, saved, seed), _merge_softmaxes, notes=2)
+        return
+    if seed:
+        elementwise(plan, first, [seed], [a.seed])
+    composed.forward(plan, out, log_sums, a)
+
+
+def backward(plan: Plan, grads: list[View], grad_out: View, out: View, log_sums: View, a: Attention) -> None:
+    """`grads` are the query's, the key's and the value's."""
+    grad_query, grad_key, grad_value = grads
+    for_queries = _Pass.of(a, [a.query, grad_out], [grad_query])
+    for_keys = [(_Pass.of(a, [a.key, a.value], grads[1:], True), grads[1:], (0, 1))]
+    if not for_keys[0][0].tiles(plan):
+        for_keys = [
+            (_Pass.of(a, [a.key, a.value], [grad_key], True), [grad_key], (0, None)),
+            (_Pass.of(a, [a.key], [grad_value], True), [grad_value], (None, 0)),
+        ]
+    if not (for_queries.tiles(plan) and all(work.tiles(plan) for work, *_ in for_keys)):
+        composed.backward(plan, grads, grad_out, out, log_sums, a)
+        return
+    means = plan.empty(log_sums.shape, k.float32)
+    given = [Operand.of(view) for view in (grad_out, log_sums, means, out)]
+    for_queries.run(plan, passes.query_gradient, [grad_query], lambda grad: (grad, given), _merge_sums)
+
+    def arguments(places: Sequence[int | None], *written: Operand) -> Sequence[Any]:
+        return (*(None if place is None else written[place] for place in places), given[:3])
+
+    for work, results, places in for_keys:
+        work.run(plan, passes.key_gradients, results, partial(arguments, places), _merge_sums)

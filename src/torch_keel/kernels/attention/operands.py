@@ -1,0 +1,93 @@
+"""How the kernels reach one head's rows. The queries of a group of heads are one list of rows, by position first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.layout import dot, known
+from torch_keel.runtime.view import View
+
+
+class Operand(NamedTuple):
+    buffer: Any
+    outer: Any  # the strides of the image, the key head and the split
+    member: Any  # the stride between the heads of a group, if it has several
+    position: Any
+    step: Any  # between features
+    features: Any
+    width: int  # features in one access
+
+    @classmethod
+    def of(cls, view: View, fixed: bool = True) -> Operand:
+        """A sixth axis, in front, is that of the splits. `fixed` features are part of the kernel's identity."""
+        split, view = (view.strides[0], view.select(0, 0)) if view.ndim == 6 else (k.Const(0), view)
+        image, head, member, position, step = view.strides
+        features, width = view.shape[4], view.width(-1, 8)
+        return cls(
+            view,
+            (image, head, split),
+            member if view.shape[2] > 1 else None,
+            known(position),
+            known(step),
+            k.Const(features) if fixed else features,
+            k.Const(width if width >= 4 else 1),
+        )
+
+
+class Rows:
+    """One head of an operand, in a kernel. Its buffer starts at row `start`, and there is no row `end`."""
+
+    def __init__(self, operand: Operand, place: Sequence[Any], group: Any, end: Any, start: Any = 0) -> None:
+        self._operand, self._group, self._start, self.end = operand, group, start, end
+        self._base = dot(place, operand.outer)
+        self.element, self.features, self.width = operand.buffer.element, operand.features, operand.width
+
+    def offset(self, row: Any, feature: Any = 0) -> Any:
+        operand, row = self._operand, row - self._start
+        if operand.member is None:
+            return self._base + row * operand.position + feature * operand.step
+        position, member = divmod(row, self._group)
+        return self._base + (position * operand.position + member * operand.member) + feature * operand.step
+
+    def nearest(self, row: Any, feature: Any = 0, count: int = 1) -> list[Any]:
+        """Some values of a row, or of the last one if it is past the end."""
+        return list(self._operand.buffer.load(self.offset(k.least(row, self.end - 1), feature), count))
+
+    def fetch(self, row: Any, feature: Any, run: int, reach: int, wanted: Any = True) -> list[Any]:
+        """A run's bits, undecoded so that nothing waits for them, and zero outside. No run passes feature `reach`."""
+        width, words = min(run, self.width), []
+        for skip in range(0, run, width):
+            inside = (row < self.end) & wanted & (reach <= self.features or feature + skip < self.features)
+            words += self._operand.buffer.load_words(self.offset(row, feature + skip), width, inside)
+        return words
+
+    def packed(self, words: Sequence[Any]) -> list[Any]:
+        """What `fetch` gave, with two halves in each word even if they were fetched one by one."""
+        if self.width > 1 or self.element.size == 4:
+            return list(words)
+        return [low | high << 16 for low, high in zip(words[::2], words[1::2])]
+
+    def decoded(self, words: Sequence[Any]) -> list[Any]:
+        if self.width == 1:
+            return [k.decode([word], self.element, 1)[0] for word in words]
+        return k.decode(list(words), self.element, len(words) * 4 // self.element.size)
+
+    def put(self, row: Any, feature: Any, values: Sequence[Any], wanted: Any = True) -> None:
+        width = min(len(values), self.width)
+        for skip in range(0, len(values), width):
+            with k.when((row < self.end) & (feature + skip < self.features) & wanted):
+                self._operand.buffer.store(self.offset(row, feature + skip), values[skip : skip + width])
+
+
+def shares(lines: int, length: int, run: int) -> list[tuple[Any, Any, Any]]:
+    """This invocation's runs of a tile, neighbours on neighbouring lanes: the line, the place in it, and if it counts."""
+    size, across, found = k.group_size(), length // run, []
+    for first in range(0, lines * across, size):
+        if size % across:
+            line, place = divmod(k.local_id() + first, across)
+        else:
+            line, place = k.local_id() // across + first // across, k.local_id() % across
+        found.append((line, place * run, first + size <= lines * across or line < lines))
+    return found

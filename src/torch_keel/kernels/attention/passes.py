@@ -1,0 +1,285 @@
+"""The fused kernels: one forward, and two backward, so that each gradient has one writer and needs no atomics."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.attention.engine import Job, Table, Tile
+from torch_keel.kernels.attention.operands import Operand, Rows
+from torch_keel.kernels.attention.problem import Dropout
+from torch_keel.kernels.layout import ceil_div
+from torch_keel.lang import maths
+
+
+class Scoring(NamedTuple):
+    query: Operand
+    key: Operand
+    value: Operand
+    mask: Operand | None
+    dropout: Dropout | None
+    scale: Any
+    causal: bool
+    heads: Any  # of keys, in one image
+    group: Any
+    queries: Any  # rows: the positions of all heads in a group
+    keys: Any
+
+
+class Share(NamedTuple):
+    """A launch's own rows, in tiles, and into how many parts the other side's rows are split."""
+
+    start: Any
+    end: Any
+    tiles: Any
+    splits: Any
+
+
+def exp(x: Any) -> Any:
+    """The device's own is close enough for x <= 0: its error grows with -x, and so matters less and less."""
+    with k.exact():
+        return k.native("exp2", x * math.log2(math.e))
+
+
+def finite(peak: Any) -> Any:
+    """What to take from the scores, so that a query that may see no key has weights of zero."""
+    return k.where(peak == -math.inf, 0.0, peak)
+
+
+def reciprocal(total: Any) -> Any:
+    return k.where(total == 0, 1.0, 1 / total)
+
+
+def log_sum(peak: Any, total: Any) -> Any:
+    return finite(peak) + maths.log(k.where(total == 0, 1.0, total))
+
+
+class _Work:
+    """A workgroup's part: a tile of rows of one head, against one split of the other side."""
+
+    def __init__(self, s: Scoring, share: Share, tile: Tile, job: Job, owns_keys: bool) -> None:
+        self._s, self._share, self._tile, self._owns_keys = s, share, tile, owns_keys
+        self.engine = tile.engine(tile, job)
+        rest, index = divmod(k.group_id(), share.tiles)
+        self._head, self.split = divmod(rest, share.splits)
+        self._place = (*divmod(self._head, s.heads), self.split)
+        if s.causal:  # long and short tiles in turns, so that every slice of the launch takes about as long
+            index = k.where(index & 1 == 0, k.size_of(share.tiles) - 1 - index // 2, index // 2)
+        self.first = share.start + index * tile.rows
+        self.rows = [self.first + row for row in self.engine.rows]
+
+        start, end = 0, s.queries if owns_keys else s.keys
+        if s.causal and owns_keys:
+            start = self._first_query(self.first)
+        elif s.causal:
+            end = self._keys_seen(k.least(self.first + tile.rows, share.end) - 1)
+        each = (ceil_div(end - start, tile.columns) + k.size_of(share.splits) - 1) // share.splits * tile.columns
+        self.start = start + self.split * each
+        self.end = k.least(self.start + each, end)
+
+    def _keys_seen(self, query: Any) -> Any:
+        s = self._s
+        return k.least(query // s.group + 1, s.keys) if s.causal else s.keys
+
+    def _first_query(self, key: Any) -> Any:
+        s = self._s
+        return k.least(key, s.queries // s.group) * k.size_of(s.group) if s.causal else 0
+
+    def of_queries(self, operand: Operand) -> Rows:
+        return Rows(operand, self._place, self._s.group, self._s.queries)
+
+    def of_keys(self, operand: Operand) -> Rows:
+        return Rows(operand, self._place, None, self._s.keys)
+
+    def result(self, operand: Operand) -> Rows:
+        return Rows(operand, self._place, self._s.group, self._share.end, self._share.start)
+
+    def salt(self, query: Any) -> Any:
+        return self._s.dropout and self._s.dropout.salt(self._head * self._s.queries + query)
+
+    def _masks(self, operand: Operand, at: Any) -> Table:
+        mask, columns = self.of_queries(operand), [at + column for column in self.engine.columns]
+        width = 1 if self._owns_keys else min(self.engine.run, mask.width)
+        found: dict[int, list[Any]] = {}  # a mask that is broadcast has the same offset again and again
+
+        def read(query: Any, key: Any) -> list[Any]:
+            key = k.least(key, self._s.keys - width)
+            offset = id(mask.offset(k.least(query, mask.end - 1), key))
+            if offset not in found:
+                found[offset] = mask.nearest(query, key, width)
+            return found[offset]
+
+        if self._owns_keys:
+            return [[read(column, row)[0] for column in columns] for row in self.rows]
+        return [[x for column in columns[::width] for x in read(row, column)] for row in self.rows]
+
+    def scores(self, owned: Any, streamed: Any, at: Any) -> Table:
+        s, tile, columns = self._s, self._tile, self.engine.columns
+        scores = [[x * s.scale for x in some] for some in self.engine.products(owned, streamed)]
+        if s.mask:
+            join = (lambda x, m: k.where(m, x, -math.inf)) if s.mask.buffer.type is k.boolean else operator.add
+            scores = [list(map(join, *pair)) for pair in zip(scores, self._masks(s.mask, at))]
+
+        # The columns that each row sees, and whether this tile has any others.
+        if self._owns_keys:
+            seen = [(self._first_query(row) - at, s.queries - at) for row in self.rows]
+            at_edge = (at < self._first_query(self.first + tile.rows - 1)) | (at + tile.columns > s.queries)
+        else:
+            seen = [(0, self._keys_seen(row) - at) for row in self.rows]
+            at_edge = at + tile.columns > self._keys_seen(self.first)
+        held, bounded = k.var(scores), self._owns_keys and s.causal
+        with k.when(at_edge):
+            held.value = [
+                [k.where((j < end) & (not bounded or j >= start), x, -math.inf) for x, j in zip(some, columns)]
+                for some, (start, end) in zip(scores, seen)
+            ]
+        return list(held.value)
+
+    def dropped(self, table: Table, salts: Sequence[Any], at: Any) -> Table:
+        """With zeros for what is dropped. The rest is not boosted."""
+        dropout, columns = self._s.dropout, self.engine.columns
+        if not dropout:
+            return table
+        if self._owns_keys:
+            kept = [[dropout.keeps(salt, row) for salt in salts] for row in self.rows]
+        else:
+            kept = [[dropout.keeps(salt, at + column) for column in columns] for salt in salts]
+        return [[k.where(keep, x, 0.0) for keep, x in zip(*pair)] for pair in zip(kept, table)]
+
+    def boosted(self, x: Any) -> Any:
+        return x * self._s.dropout.boost if self._s.dropout else x
+
+    def put_each(self, target: Rows, values: Sequence[Any], wanted: Any = True) -> None:
+        """Writes a number for each row."""
+        for row, value in zip(self.rows, values):
+            target.put(row, 0, [value], (self.engine.seat == 0) & (row < self._share.end) & wanted)
+
+
+def attend(s: Scoring, share: Share, out: Operand, saved: Any, seed: Any, *, tile: Tile, job: Job) -> None:
+    """`saved` is nothing, the log-sums, or the peaks and totals. With those two, `out` is not divided by the totals."""
+    work = _Work(s, share, tile, job, owns_keys=False)
+    engine, sources = work.engine, [work.of_keys(s.key), work.of_keys(s.value)]
+    engine.begin(sources, work.start)
+    queries, salts = engine.own(work.of_queries(s.query), work.first), [work.salt(row) for row in work.rows]
+    peaks, totals = (k.var([initial] * len(work.rows)) for initial in (-math.inf, 0.0))
+    sums = engine.zeros(out.features)
+    with k.loop(work.start, work.end, tile.columns) as at:
+        keys, values = engine.stream(sources, at, work.end)
+        scores, before = work.scores(queries, keys, at), peaks.value
+        # A NaN may be passed over here, but it reaches the totals.
+        peaks.value = now = engine.across([reduce(k.greatest, *pair) for pair in zip(scores, before)], k.greatest)
+        factors = [exp(old - finite(peak)) for old, peak in zip(before, now)]
+        weights = [[exp(x - finite(peak)) for x in some] for some, peak in zip(scores, now)]
+        totals.value = [sum(some, total * factor) for some, total, factor in zip(weights, totals.value, factors)]
+        engine.accumulate(sums, work.dropped(weights, salts, at), values, factors)
+
+    whole = engine.across(totals.value, operator.add)
+    if len(saved) == 2:
+        factors, notes = [work.boosted(1.0)] * len(whole), [peaks.value, whole]
+    else:
+        factors = [work.boosted(reciprocal(total)) for total in whole]
+        notes = [list(map(log_sum, peaks.value, whole)) for _ in saved]
+    engine.store(sums, factors, work.result(out), work.first)
+    for operand, numbers in zip(saved, notes):
+        work.put_each(work.result(operand), numbers)
+    if seed is not None and s.dropout:
+        with k.when(k.global_id() == 0):
+            seed[0] = s.dropout.seed
+
+
+def _row_products(work: _Work, left: Rows, right: Rows) -> Any:
+    engine, width = work.engine, min(left.width, right.width)
+    sums = k.var([0.0] * len(work.rows))
+    with k.loop(engine.seat * width, left.features, engine.seats * width) as feature:
+        pairs = [zip(left.nearest(row, feature, width), right.nearest(row, feature, width)) for row in work.rows]
+        sums.value = [sum((a * b for a, b in some), total) for some, total in zip(pairs, sums.value)]
+    return engine.across(sums.value, operator.add)
+
+
+def query_gradient(s: Scoring, share: Share, grad: Operand, given: Sequence[Operand], *, tile: Tile, job: Job) -> None:
+    """It also writes each query's mean, under the weights, of their gradients. The keys' kernel needs that."""
+    work = _Work(s, share, tile, job, owns_keys=False)
+    engine, sources = work.engine, [work.of_keys(s.key), work.of_keys(s.value)]
+    grad_out, log_sums, all_means, out = map(work.of_queries, given)
+    engine.begin(sources, work.start)
+    means = _row_products(work, grad_out, out)
+    work.put_each(all_means, means, work.split == 0)
+    logs, salts = [log_sums.nearest(row)[0] for row in work.rows], [work.salt(row) for row in work.rows]
+    queries, above = engine.own(work.of_queries(s.query), work.first), engine.own(grad_out, work.first)
+    sums = engine.zeros(grad.features)
+    with k.loop(work.start, work.end, tile.columns) as at:
+        keys, values = engine.stream(sources, at, work.end)
+        scores = work.scores(queries, keys, at)
+        grad_weights = work.dropped(engine.products(above, values), salts, at)
+        grad_scores = [
+            [exp(x - log) * (work.boosted(g) - mean) for x, g in zip(some, grads)]
+            for some, grads, log, mean in zip(scores, grad_weights, logs, means)
+        ]
+        engine.accumulate(sums, grad_scores, keys)
+    engine.store(sums, [s.scale] * len(work.rows), work.result(grad), work.first)
+
+
+class _Notes:
+    """Hands each streamed query's log-sum, mean and salt to the whole workgroup, and fetches the next meanwhile.
+
+    There are two copies, so the barriers in an engine's `products` are all that it takes.
+    """
+
+    def __init__(self, work: _Work, tile: Tile, sources: Sequence[Rows], salted: bool) -> None:
+        self._work, self._columns, self._sources = work, tile.columns, sources
+        self._arrays = [k.shared(type_, 2 * tile.columns, 4) for type_ in (k.f32, k.f32, k.u32)[: 2 + salted]]
+        self._copy, self._next = k.var(0, k.i32), k.var(self._fetch(work.start))
+
+    def _fetch(self, at: Any) -> list[Any]:
+        return [source.nearest(at + k.local_id() % self._columns)[0] for source in self._sources]
+
+    def write(self, at: Any) -> None:
+        self._copy.value ^= self._columns
+        with k.when(k.local_id() < self._columns):
+            for array, value in zip(self._arrays, (*self._next.value, self._work.salt(at + k.local_id()))):
+                array[self._copy.value + k.local_id()] = value
+        self._next.value = self._fetch(at + self._columns)
+
+    def read(self) -> list[list[Any]]:
+        engine, copy = self._work.engine, self._copy.value
+        firsts = engine.columns[:: engine.run]
+        found = [[x for first in firsts for x in array.load(copy + first, engine.run)] for array in self._arrays]
+        return [*found, []][:3]
+
+
+def key_gradients(
+    s: Scoring, share: Share, grad_key: Any, grad_value: Any, given: Sequence[Operand], *, tile: Tile, job: Job
+) -> None:
+    """Either gradient may be None, when the two together would not fit in registers."""
+    work = _Work(s, share, tile, job, owns_keys=True)
+    grad_out, *numbers = map(work.of_queries, given)
+    engine, sources = work.engine, [work.of_queries(s.query), grad_out]
+    engine.begin(sources, work.start)
+    notes, keys = _Notes(work, tile, numbers, bool(s.dropout)), engine.own(work.of_keys(s.key), work.first)
+    values = grad_key and engine.own(work.of_keys(s.value), work.first)
+    key_sums, value_sums = (grad and engine.zeros(grad.features) for grad in (grad_key, grad_value))
+    with k.loop(work.start, work.end, tile.columns) as at:
+        notes.write(at)
+        queries, above = engine.stream(sources, at, work.end)
+        scores = work.scores(keys, queries, at)
+        grad_weights = grad_key and engine.products(values, above)
+        logs, means, salts = notes.read()
+        weights = [[exp(x - log) for x, log in zip(some, logs)] for some in scores]
+        kept = work.dropped(weights, salts, at)
+        if grad_key:
+            grad_scores = [
+                [work.boosted(g) * w_kept - w * mean for g, w_kept, w, mean in zip(*row, means)]
+                if s.dropout
+                else [w * (g - mean) for g, _, w, mean in zip(*row, means)]
+                for row in zip(grad_weights, kept, weights)
+            ]
+            engine.accumulate(key_sums, grad_scores, queries)
+        if grad_value:
+            engine.accumulate(value_sums, kept, above)
+    for grad, sums, factor in ((grad_key, key_sums, s.scale), (grad_value, value_sums, work.boosted(1.0))):
+        if grad:
+            engine.store(sums, [factor] * len(work.rows), work.result(grad), work.first)

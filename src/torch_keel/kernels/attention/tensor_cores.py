@@ -1,0 +1,169 @@
+"""The engine for halves on cooperative matrices. Each subgroup holds some of the rows as matrices.
+
+No lane knows which elements of a matrix it has, so scores and weights pass through the subgroup's own scratch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch_keel import lang as k
+from torch_keel.kernels.attention.engine import Engine, Job, Table, Tile, padded
+from torch_keel.kernels.attention.operands import Rows, shares
+
+_RUN = 8  # halves in 16 bytes
+_PAD = 4  # words
+_STRIP = 32  # columns of float32 in the scratch at once
+
+
+def _length(features: int, target: k.Target) -> int:
+    return padded(features, max(_RUN, *target.matrix_shapes[0][1:]))
+
+
+def _line(features: int, target: k.Target) -> int:
+    return _length(features, target) // 2 + _PAD
+
+
+def _scratch_line(tile: Tile) -> int:
+    return max(_STRIP, tile.columns // 2) + _PAD
+
+
+def _words(tile: Tile, job: Job, target: k.Target) -> int:
+    """Owned rows pass through the same memory, before the loop."""
+    lines = [_line(each, target) for each in job.features]
+    return max(tile.rows * _scratch_line(tile) + tile.columns * sum(lines), tile.rows * max(lines))
+
+
+class TensorCores(Engine):
+    run = _RUN
+
+    def __init__(self, tile: Tile, job: Job) -> None:
+        super().__init__(tile, job)
+        self._target, lanes = k.current_target(), k.subgroup_size()
+        self._shape, self._height = self._target.matrix_shapes[0], tile.rows * lanes // tile.size
+        subgroup, lane = divmod(k.local_id(), lanes)
+        self.seat_stride = min(lanes, self._height)
+        self.seats, self._top = lanes // self.seat_stride, subgroup * self._height
+        self.seat, y = divmod(lane, self.seat_stride)
+        self.rows = [self._top + y + i for i in range(0, self._height, lanes)]
+        self.columns = [first + j for first in self._runs(tile.columns) for j in range(_RUN)]
+        self._held, self._line = k.shared(k.u32, _words(tile, job, self._target), 4), _scratch_line(tile)
+
+    @staticmethod
+    def needs(tile: Tile, job: Job, target: k.Target) -> tuple[int, int, int]:
+        owned, summed, streamed = (sum(_length(n, target) for n in x) for x in (job.owned, job.summed, job.features))
+        words = tile.rows * (owned // 2 + summed + len(job.owned) * tile.columns)
+        words += tile.ahead * tile.columns * streamed // 2
+        return 4 * _words(tile, job, target), words // tile.size, 0
+
+    def _runs(self, length: int) -> list[Any]:
+        return [self.seat * _RUN + first for first in range(0, length, self.seats * _RUN)]
+
+    def _tops(self) -> list[Any]:
+        return [self._top + i for i in range(0, self._height, self._shape[0])]
+
+    def _matrix(self, role: int, start: Any, line: int, by_column: bool = False) -> Any:
+        return k.load_matrix(role, self._shape, self.job.element, self._held, start, line, by_column)
+
+    def _fetch(self, source: Rows, first: Any, lines: int) -> list[list[Any]]:
+        length = _length(source.features, self._target)
+        return [source.fetch(first + y, x, _RUN, length, wanted) for y, x, wanted in shares(lines, length, _RUN)]
+
+    def _stash(self, source: Rows, runs: Any, start: int, lines: int) -> int:
+        line = _line(source.features, self._target)
+        for (y, x, wanted), words in zip(shares(lines, _length(source.features, self._target), _RUN), runs):
+            with k.when(wanted):
+                self._held.store(start + y * line + x // 2, source.packed(words))
+        return line
+
+    def own(self, source: Rows, first: Any) -> Any:
+        line = self._stash(source, self._fetch(source, first, self.tile.rows), 0, self.tile.rows)
+        k.barrier()
+        depths = range(0, _length(source.features, self._target), self._shape[2])
+        matrices = [[self._matrix(k.LEFT, top * line + depth // 2, line) for top in self._tops()] for depth in depths]
+        k.barrier()
+        return matrices
+
+    def _fetch_all(self, sources: Sequence[Rows], first: Any) -> list[Any]:
+        return [self._fetch(source, first, self.tile.columns) for source in sources]
+
+    def begin(self, sources: Sequence[Rows], first: Any) -> None:
+        if self.tile.ahead:
+            self._next = k.var(self._fetch_all(sources, first))
+
+    def stream(self, sources: Sequence[Rows], first: Any, end: Any) -> Sequence[Any]:
+        tile, places = self.tile, []
+        fetched, start = self._next.value if tile.ahead else self._fetch_all(sources, first), tile.rows * self._line
+        k.barrier()
+        for source, runs in zip(sources, fetched):
+            line = self._stash(source, runs, start, tile.columns)
+            places.append((start, line))
+            start += tile.columns * line
+        k.barrier()
+        if tile.ahead:
+            with k.when(first + tile.columns < end):
+                self._next.value = self._fetch_all(sources, first + tile.columns)
+        return places
+
+    def _unpacked(self, matrices: Table) -> Iterator[tuple[int, Any, list[Any]]]:
+        """This lane's runs of float32 matrices: the number of the row among its own, the column, and the values."""
+        wide = self._shape[1]
+        for first in range(0, len(matrices[0]) * wide, _STRIP):
+            strip = [each[first // wide : (first + _STRIP) // wide] for each in matrices]
+            k.subgroup_barrier()
+            for top, some in zip(self._tops(), strip):
+                for j, matrix in enumerate(some):
+                    k.store_matrix(matrix, self._held, top * self._line + j * wide, self._line)
+            k.subgroup_barrier()
+            for i, row in enumerate(self.rows):
+                for column in self._runs(len(strip[0]) * wide):
+                    words = self._held.load(row * self._line + column, _RUN)
+                    yield i, first + column, [k.bitcast(word, k.f32) for word in words]
+
+    def products(self, owned: Any, streamed: Any) -> Table:
+        (start, line), (_, wide, deep) = streamed, self._shape
+        sums = [[k.zero_matrix(self._shape)] * (self.tile.columns // wide) for _ in owned[0]]
+        for depth, lefts in enumerate(owned):
+            for j in range(len(sums[0])):
+                right = self._matrix(k.RIGHT, start + j * wide * line + depth * deep // 2, line, by_column=True)
+                for left, partial in zip(lefts, sums):
+                    partial[j] = k.multiply_matrices(left, right, partial[j])
+        table: list[list[Any]] = [[] for _ in self.rows]
+        for i, _, values in self._unpacked(sums):
+            table[i] += values
+        return table
+
+    def zeros(self, features: int) -> k.Var:
+        across = _length(features, self._target) // self._shape[1]
+        return k.var([[k.zero_matrix(self._shape)] * across] * (self._height // self._shape[0]))
+
+    def _scaled(self, sums: Table, factors: Sequence[Any]) -> Table:
+        k.subgroup_barrier()
+        for row, factor in zip(self.rows, factors):
+            for first in range(0, self._shape[1], 4 * self.seats):
+                self._held.store(row * self._line + self.seat * 4 + first, [k.bitcast(factor, k.u32)] * 4)
+        k.subgroup_barrier()
+        spread = [k.load_sums(self._shape, self._held, top * self._line, self._line) for top in self._tops()]
+        return [[k.scale_matrix(each, by) for each in partial] for partial, by in zip(sums, spread)]
+
+    def accumulate(self, sums: k.Var, weights: Table, streamed: Any, factors: Sequence[Any] | None = None) -> None:
+        (start, line), (_, wide, deep) = streamed, self._shape
+        total = [list(each) for each in (self._scaled(sums.value, factors) if factors else sums.value)]
+        k.subgroup_barrier()
+        for row, some in zip(self.rows, weights):
+            for j, column in enumerate(self._runs(self.tile.columns)):
+                words = k.encode(list(some[j * _RUN : (j + 1) * _RUN]), self.job.element)
+                self._held.store(row * self._line + column // 2, words)
+        k.subgroup_barrier()
+        for depth in range(0, self.tile.columns, deep):
+            lefts = [self._matrix(k.LEFT, top * self._line + depth // 2, self._line) for top in self._tops()]
+            for j in range(len(total[0])):
+                right = self._matrix(k.RIGHT, start + depth * line + j * wide // 2, line)
+                for left, partial in zip(lefts, total):
+                    partial[j] = k.multiply_matrices(left, right, partial[j])
+        sums.value = total
+
+    def store(self, sums: k.Var, factors: Sequence[Any], target: Rows, first: Any) -> None:
+        for i, feature, values in self._unpacked(sums.value):
+            target.put(first + self.rows[i], feature, [x * factors[i] for x in values])
