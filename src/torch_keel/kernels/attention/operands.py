@@ -22,13 +22,13 @@ class Operand(NamedTuple):
     @classmethod
     def of(cls, view: View, fixed: bool = True) -> Operand:
         """A sixth axis, in front, is that of the splits. `fixed` features are part of the kernel's identity."""
-        split, view = (view.strides[0], view.select(0, 0)) if view.ndim == 6 else (k.Const(0), view)
-        image, head, member, position, step = view.strides
-        features, width = view.shape[4], view.width(-1, 8)
+        split = view.strides[0] if view.ndim == 6 else k.Const(0)
+        image, head, member, position, step = view.strides[-5:]
+        features, width = view.shape[-1], view.width(-1, 8)
         return cls(
             view,
             (image, head, split),
-            member if view.shape[2] > 1 else None,
+            member if view.shape[-3] > 1 else None,
             known(position),
             known(step),
             k.Const(features) if fixed else features,

@@ -20,7 +20,7 @@ _IN_REGISTERS = [
     Tile(Registers, 128, 32, 32, 8, 16),
     Tile(Registers, 128, 16, 32, 16, 16),
 ]
-_EMULATED = [Tile(Registers, 32, 32, 16, 4, 16), Tile(Registers, 32, 8, 32, 8, 16)]
+_EMULATED = [Tile(Registers, 64, 32, 16, 4, 16), Tile(Registers, 64, 8, 32, 8, 16)]
 # Subgroups, the rows of each as a multiple of the fewest, columns, and whether to fetch ahead.
 _ON_TENSOR_CORES = [
     (4, 2, 64, False),
