@@ -78,10 +78,10 @@ def otherwise() -> Iterator[None]:
 
 
 @contextmanager
-def forever() -> Iterator[None]:
+def forever(rolled: bool = False) -> Iterator[None]:
     """Repeats until `break_if`. Keep all of an invocation's iterations under MOST_TRIPS."""
     trace, block = current(), Block()
-    emit("loop", None, detail=block)
+    emit("loop", None, detail=(block, rolled))
     trace.loop_depth += 1
     with trace.nested(block):
         yield
@@ -98,13 +98,13 @@ def break_if(condition: Any) -> None:
 
 
 @contextmanager
-def loop(start: Any, stop: Any = None, step: Any = 1) -> Iterator[Any]:
-    """Like `range`, with a positive step. To unroll, use Python's own `for`."""
+def loop(start: Any, stop: Any = None, step: Any = 1, rolled: bool = False) -> Iterator[Any]:
+    """Like `range`, with a positive step. To unroll, use Python's own `for`. If `rolled`, the driver should not."""
     if stop is None:
         start, stop = 0, start
     bounds = (start, stop, step)
     counter = Var(start, type_of(*bounds) if any(isinstance(x, Value) for x in bounds) else i32)
-    with forever():
+    with forever(rolled):
         i = counter.value
         break_if(i >= stop)
         yield i

@@ -63,10 +63,10 @@ def _log_sum(peak: Any, total: Any, weighted: Any) -> Any:
 
 def _scoring(a: Attention) -> passes.Scoring:
     _, heads, group, length, keys = a.scores
-    operands = [Operand.of(view) for view in (a.query, a.key, a.value)]
+    query, key, value = map(Operand.of, (a.query, a.key, a.value))
     mask, divisor = a.mask and Operand.of(a.mask, fixed=False), k.Divisor(group) if group > 1 else k.Const(1)
     sizes = (k.Divisor(heads), divisor, group * length, keys)
-    return passes.Scoring(*operands, mask, a.dropping(), float(a.scale), a.causal, *sizes)  # type: ignore[call-arg]
+    return passes.Scoring(query, key, value, mask, a.dropping(), float(a.scale), a.causal, *sizes)
 
 
 class _Pass(NamedTuple):
@@ -182,6 +182,7 @@ def backward(plan: Plan, grads: list[View], grad_out: View, out: View, log_sums:
     """`grads` are the query's, the key's and the value's."""
     grad_query, grad_key, grad_value = grads
     for_queries = _Pass.of(a, [a.query, grad_out], [grad_query])
+    for_keys: list[tuple[_Pass, list[View], tuple[int | None, ...]]]
     for_keys = [(_Pass.of(a, [a.key, a.value], grads[1:], True), grads[1:], (0, 1))]
     if not for_keys[0][0].tiles(plan):
         for_keys = [

@@ -82,7 +82,7 @@ class Rows:
 
 
 def shares(lines: int, length: int, run: int) -> list[tuple[Any, Any, Any]]:
-    """This invocation's runs of a tile, neighbours on neighbouring lanes: the line, the place in it, and if it counts."""
+    """This invocation's runs of a tile: the line, the place in it, and whether the tile has that line."""
     size, across, found = k.group_size(), length // run, []
     for first in range(0, lines * across, size):
         if size % across:

@@ -62,8 +62,8 @@ class Registers(Engine):
         """Copies slices, each given by its source, first row and feature, shape, reach, place and line."""
         fetched = [
             (source, wanted, start + y * line + x, source.fetch(row + y, feature + x, 4, reach, wanted))
-            for source, row, feature, shape, reach, start, line in slices
-            for y, x, wanted in shares(*shape, 4)
+            for source, row, feature, (lines, length), reach, start, line in slices
+            for y, x, wanted in shares(lines, length, 4)
         ]
         k.barrier()
         for source, wanted, place, words in fetched:
@@ -75,12 +75,14 @@ class Registers(Engine):
         tile, held, features = self.tile, self._held, int(owned[0].features)
         line, reach = tile.depth + _PAD, padded(features, tile.depth)
         sums = k.var([[0.0] * len(self.columns)] * len(self.rows))
-        with k.loop(0, features, tile.depth) as first:
+        with k.loop(0, features, tile.depth, rolled=True) as first:
             self._stage(
                 (*owned, first, (tile.rows, tile.depth), reach, 0, line),
                 (*streamed, first, (tile.columns, tile.depth), reach, tile.rows * line, line),
             )
-            with k.loop(0, tile.depth if reach == features else k.least(features - first, tile.depth), _step()) as at:
+            with k.loop(
+                0, tile.depth if reach == features else k.least(features - first, tile.depth), _step(), rolled=True
+            ) as at:
                 total = [list(each) for each in sums.value]
                 for skip in range(0, _step(), 4):
                     lefts = [held.load(row * line + at + skip, 4) for row in self.rows]
@@ -105,9 +107,9 @@ class Registers(Engine):
         for row, some in zip(self.rows, weights):
             for column, weight in zip(self.columns, some):
                 held[row * line + column] = weight
-        with k.loop(0, tile.columns, lines) as done:
+        with k.loop(0, tile.columns, lines, rolled=True) as done:
             self._stage((source, first + done, 0, (lines, length), length, start, length))
-            with k.loop(0, lines, _step()) as at:
+            with k.loop(0, lines, _step(), rolled=True) as at:
                 total = sums.value
                 for skip in range(0, _step(), 4):
                     lefts = [held.load(row * line + done + at + skip, 4) for row in self.rows]

@@ -329,15 +329,15 @@ class _Emitter:
         """The `if` around it writes the branch."""
 
     def on_loop(self, node: ir.Node) -> None:
-        m = self.module
+        m, (block, rolled) = self.module, node.detail
         header, body, again, end = (m.new_id() for _ in range(4))
         m.put("code", "Branch", header)
         m.put("code", "Label", header)
-        m.put("code", "LoopMerge", end, again, 0)
+        m.put("code", "LoopMerge", end, again, n.DONT_UNROLL * rolled)
         m.put("code", "Branch", body)
         m.put("code", "Label", body)
         self.loop_ends.append(end)
-        self.block(node.detail)
+        self.block(block)
         self.loop_ends.pop()
         m.put("code", "Branch", again)
         m.put("code", "Label", again)
