@@ -54,7 +54,7 @@ class Engine(ABC):
     @staticmethod
     @abstractmethod
     def needs(tile: Tile, job: Job, target: k.Target) -> tuple[int, int, int]:
-        """Bytes of shared memory, about how many registers hold data, and loop iterations for each streamed tile."""
+        """Bytes of shared memory, about how many registers, and loop iterations for each streamed tile."""
 
     @abstractmethod
     def own(self, source: Rows, first: Any) -> Any:

@@ -36,7 +36,7 @@ class FewRows(Engine):
         columns = tile.columns * tile.lanes // tile.size
         registers = (tile.rows * (owned + summed) + columns * streamed * job.element.size // 4) // tile.lanes
         floats = tile.size // target.subgroup_size * tile.rows * (summed + 2 * tile.lanes)
-        return 4 * floats, registers + len(job.owned) * tile.rows * columns, 0
+        return 4 * floats, registers + len(job.owned) * tile.rows * columns + 48, 0
 
     def _features(self, features: int) -> list[Any]:
         run = run_of(self.job.element)

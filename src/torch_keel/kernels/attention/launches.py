@@ -24,7 +24,7 @@ from torch_keel.runtime.view import View
 _WORTH_SPLITTING = 1024  # streamed rows; fewer take less time than a second launch
 _LEAST_SPLIT = 256
 _MOST_PARTIALS = 2**24  # floats at once, unless the result itself is larger
-_WORTH_TUNING = 2e9  # multiplications
+_WORTH_TUNING = 1e10  # multiplications
 _MOST_TRIED = 3
 
 
@@ -88,7 +88,7 @@ class _Pass(NamedTuple):
         return (images * heads, keys, group * length) if self.owns_keys else (images * heads, group * length, keys)
 
     def tiles(self, plan: Plan) -> list[Tile]:
-        return tiles.fitting(plan.target, self.job, *self.sizes[:2], self.owns_keys)
+        return tiles.fitting(plan.target, self.job, self.sizes[1], self.owns_keys)
 
     def streamed(self, start: int, end: int) -> int:
         """The most rows that are streamed past any of some positions."""

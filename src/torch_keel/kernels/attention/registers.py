@@ -37,7 +37,9 @@ class Registers(Engine):
     def __init__(self, tile: Tile, job: Job) -> None:
         super().__init__(tile, job)
         down, self.seats = tile.size // tile.lanes, tile.lanes
-        y, self.seat = divmod(k.local_id(), tile.lanes)
+        # Of four neighbours, pairs share rows and pairs share columns: NVIDIA then serves wide reads twice as fast.
+        pair, odd = divmod(k.local_id(), 2)
+        y, self.seat, self.seat_stride = pair // tile.lanes * 2 + odd, pair % tile.lanes, 2
         # Neighbours take neighbouring lines, which are in different banks.
         self.rows = [y + i for i in range(0, tile.rows, down)]
         self.columns = [self.seat + j for j in range(0, tile.columns, tile.lanes)]
@@ -46,9 +48,10 @@ class Registers(Engine):
     @staticmethod
     def needs(tile: Tile, job: Job, target: k.Target) -> tuple[int, int, int]:
         rows = tile.rows * tile.lanes // tile.size
-        reducing = 2 * rows * tile.size // target.subgroup_size * (target.subgroup_size < tile.lanes)
+        reducing = 2 * rows * tile.size // max(1, target.subgroup_size // 2) * (target.subgroup_size < 2 * tile.lanes)
         sums = sum(_slice(tile, each)[1] for each in job.summed)
         registers = rows * ((sums + len(job.owned) * tile.columns) // tile.lanes + 4)
+        registers += (tile.rows + tile.columns) * tile.depth // tile.size + 24  # a slice on its way, and addresses
         trips = sum(ceil_div(each, 3) + 2 for each in job.owned) + len(job.summed) * tile.columns // 2
         return 4 * (_floats(tile, job) + reducing), registers, trips
 

@@ -55,7 +55,7 @@ class TensorCores(Engine):
         owned, summed, streamed = (sum(_length(n, target) for n in x) for x in (job.owned, job.summed, job.features))
         words = tile.rows * (owned // 2 + summed + len(job.owned) * tile.columns)
         words += tile.ahead * tile.columns * streamed // 2
-        return 4 * _words(tile, job, target), words // tile.size, 0
+        return 4 * _words(tile, job, target), words // tile.size + 24, 0
 
     def _runs(self, length: int) -> list[Any]:
         return [self.seat * _RUN + first for first in range(0, length, self.seats * _RUN)]
