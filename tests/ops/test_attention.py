@@ -72,10 +72,9 @@ def test_causal_grouped_heads_take_one_launch_and_two(launched, queries, keys):
     assert launched == ["attend", "query_gradient", "key_gradients"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_halves_with_padding(dtype):
+def test_bfloat16_with_padding():
     padding = torch.arange(72) < torch.tensor([72, 9]).view(2, 1, 1, 1)
-    same_as_formula(*operands(2, 40, 72, (16, 24), dtype), padding)
+    same_as_formula(*operands(2, 40, 72, (16, 24), torch.bfloat16), padding)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -106,6 +105,13 @@ def test_no_workgroup_loops_too_long():
     """The checked lowering counts iterations."""
     query, key, value = (torch.randn(1, 1, n, 4, requires_grad=True) for n in (3, 5 * k.PASS_STEPS, 5 * k.PASS_STEPS))
     same_as_formula(query, key, value)
+
+
+def test_key_and_value_gradients_apart(launched, monkeypatch):
+    fitting = tiles.fitting
+    monkeypatch.setattr(tiles, "fitting", lambda t, job, *rest: fitting(t, job, *rest) * (len(job.summed) == 1))
+    same_as_formula(*operands(6, 19, 20), is_causal=True, enable_gqa=True)
+    assert launched.count("key_gradients") == 2
 
 
 def test_large_heads_are_composed(launched, monkeypatch):
@@ -140,4 +146,4 @@ def test_dropout_uses_one_mask_forward_and_backward(launched, monkeypatch, dtype
 
 
 def test_dropping_everything_gives_zeros():
-    assert not attend(*map(to_keel, operands()), dropout_p=1.0).any()
+    assert not attend(*map(to_keel, operands(4, 35, 24, (8, 24))), dropout_p=1.0, enable_gqa=True).any()

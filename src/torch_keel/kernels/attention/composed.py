@@ -1,4 +1,4 @@
-"""Attention from separate products and a softmax, for heads too large for a workgroup to hold.
+"""Attention from separate products and a softmax, for large heads.
 
 Scores pass through memory, a tile of queries at a time, so that memory is still linear in the sequence.
 """

@@ -14,6 +14,7 @@ from torch_keel.kernels.attention.engine import Job, Tile
 from torch_keel.kernels.attention.operands import Operand
 from torch_keel.kernels.attention.problem import Attention
 from torch_keel.kernels.elementwise import elementwise
+from torch_keel.kernels.gemm.tiles import uses_tensor_cores
 from torch_keel.kernels.layout import ceil_div
 from torch_keel.kernels.reduce import reduce
 from torch_keel.kernels.reducers import Reducer, State, Sum
@@ -24,8 +25,12 @@ from torch_keel.runtime.view import View
 _WORTH_SPLITTING = 1024  # streamed rows; fewer take less time than a second launch
 _LEAST_SPLIT = 256
 _MOST_PARTIALS = 2**24  # floats at once, unless the result itself is larger
-_WORTH_TUNING = 1e10  # multiplications
+_LARGE = 1e10  # multiplications; from here the GPU takes far longer than the host
 _MOST_TRIED = 3
+# Without tensor cores, large problems with more features than these are quicker as separate products. Those have
+# larger tiles, and going backward there are five of them, where the fused kernels make seven.
+_FORWARD_FEATURES, _BACKWARD_FEATURES = 128, 64
+_FILLS_A_PRODUCT = 128  # rows
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,14 @@ class _Pass(NamedTuple):
     def tiles(self, plan: Plan) -> list[Tile]:
         return tiles.fitting(plan.target, self.job, self.sizes[1], self.owns_keys)
 
+    @property
+    def is_large(self) -> bool:
+        return math.prod(self.sizes) * (sum(self.job.owned) + sum(self.job.summed)) > _LARGE
+
+    def is_better_composed(self, plan: Plan, most_features: int) -> bool:
+        wide = max(self.job.features) > most_features and not uses_tensor_cores(plan.target, self.job.element)
+        return not self.tiles(plan) or (wide and self.is_large and min(self.sizes[1:]) >= _FILLS_A_PRODUCT)
+
     def streamed(self, start: int, end: int) -> int:
         """The most rows that are streamed past any of some positions."""
         a, (*_, group, length, keys) = self.a, self.a.scores
@@ -150,7 +163,7 @@ class _Pass(NamedTuple):
                 launch(plan, tile, start, start + count, splits, partials)
                 merge(plan, [view.narrow(3, start, count) for view in results], partials)
 
-        tried = self.tiles(plan)[: _MOST_TRIED if math.prod(self.sizes) * depth > _WORTH_TUNING else 1]
+        tried = self.tiles(plan)[: _MOST_TRIED if self.is_large else 1]
         kind = (kernel.__name__, job, a.causal, a.mask and a.mask.element, bool(a.dropout))
         plan.choose(kind, self.sizes, tried, build)
 
@@ -169,7 +182,7 @@ def _merge_sums(plan: Plan, results: Sequence[View], partials: Sequence[View]) -
 def forward(plan: Plan, out: View, log_sums: View | None, seed: View | None, a: Attention) -> None:
     """Saves the log-sums, and dropout's seed, if there are views for them."""
     work, seed = _Pass.of(a, [a.query], [out]), seed if a.dropout else None
-    if work.tiles(plan):
+    if not work.is_better_composed(plan, _FORWARD_FEATURES):
         results = [out, log_sums] if log_sums else [out]
         work.run(plan, passes.attend, results, lambda out, *saved: (out, saved, seed), _merge_softmaxes, notes=2)
         return
@@ -189,7 +202,7 @@ def backward(plan: Plan, grads: list[View], grad_out: View, out: View, log_sums:
             (_Pass.of(a, [a.key, a.value], [grad_key], True), [grad_key], (0, None)),
             (_Pass.of(a, [a.key], [grad_value], True), [grad_value], (None, 0)),
         ]
-    if not (for_queries.tiles(plan) and all(work.tiles(plan) for work, *_ in for_keys)):
+    if for_queries.is_better_composed(plan, _BACKWARD_FEATURES) or not all(work.tiles(plan) for work, *_ in for_keys):
         composed.backward(plan, grads, grad_out, out, log_sums, a)
         return
     means = plan.empty(log_sums.shape, k.float32)

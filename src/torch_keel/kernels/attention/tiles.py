@@ -11,6 +11,8 @@ from torch_keel.kernels.gemm.tiles import uses_tensor_cores
 from torch_keel.kernels.layout import ceil_div, power_of_two
 
 _IN_REGISTERS = [
+    Tile(Registers, 128, 64, 64, 8, 64),
+    Tile(Registers, 128, 64, 64, 16, 64),
     Tile(Registers, 128, 64, 64, 8, 32),
     Tile(Registers, 128, 64, 32, 8, 32),
     Tile(Registers, 128, 64, 64, 16, 32),
@@ -61,5 +63,6 @@ def fitting(target: k.Target, job: Job, rows: int, owns_keys: bool) -> list[Tile
         usual = _on_tensor_cores(target)
     else:
         usual = _EMULATED if target.emulated else _IN_REGISTERS
+        usual = [tile for tile in usual if tile.depth <= max(32, *job.features)]
     few, usual = ([tile for tile in some if _fits(target, job, tile, owns_keys)] for some in (few, usual))
     return few[:1] or usual
