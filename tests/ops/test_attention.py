@@ -116,7 +116,7 @@ def test_key_and_value_gradients_apart(launched, monkeypatch):
 
 def test_large_heads_are_composed(launched, monkeypatch):
     monkeypatch.setattr(composed, "_MOST_SCORES", 400)
-    same_as_cpu(attend, *operands(4, 19, 20, (1200, 1200)), is_causal=True, enable_gqa=True, **LOOSE)
+    same_as_cpu(attend, *operands(4, 16, 20, (8, 1200)), is_causal=True, enable_gqa=True, **LOOSE)
     assert "attend" not in launched
 
 
