@@ -69,7 +69,8 @@ def _log_sum(peak: Any, total: Any, weighted: Any) -> Any:
 def _scoring(a: Attention) -> passes.Scoring:
     _, heads, group, length, keys = a.scores
     query, key, value = map(Operand.of, (a.query, a.key, a.value))
-    mask, divisor = a.mask and Operand.of(a.mask, fixed=False), k.Divisor(group) if group > 1 else k.Const(1)
+    mask = Operand.of(a.mask, fixed=False) if a.mask else None
+    divisor = k.Divisor(group) if group > 1 else k.Const(1)
     sizes = (k.Divisor(heads), divisor, group * length, keys)
     return passes.Scoring(query, key, value, mask, a.dropping(), float(a.scale), a.causal, *sizes)
 
