@@ -60,14 +60,21 @@ def test_a_vectorised_jacobian():
     same_as_cpu(jacobian, weights_of(layer), torch.randn(3, 2, 3), **CLOSE)
 
 
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
-def test_packed_sequences_and_projections():
-    def packed(weights, x):
-        return functional_call(layer, weights, (rnn.pack_padded_sequence(x, [4, 2]),))[0].data
+@pytest.mark.parametrize("lengths", [[3, 7, 1, 6], [2, 2, 1, 1]])
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_packed_sequences(kind, lengths):
+    def packed(weights, x, start):
+        output, last = functional_call(layer, weights, (rnn.pack_padded_sequence(x, lengths, False, False), start))
+        return output.data, last
 
-    layer, x = nn.LSTM(3, 4, proj_size=2), torch.randn(4, 2, 3, requires_grad=True)
-    same_as_cpu(packed, weights_of(layer), x, **CLOSE)
-    same_as_cpu(lambda weights, x: functional_call(layer, weights, x), weights_of(layer), x.detach(), **CLOSE)
+    layer = kind(3, 4, num_layers=2, bidirectional=True)
+    same_as_cpu(packed, weights_of(layer), torch.randn(7, 4, 3, requires_grad=True), start_of(layer, 4), **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_projections():
+    layer = nn.LSTM(3, 4, proj_size=2)
+    same_as_cpu(lambda weights, x: functional_call(layer, weights, x), weights_of(layer), torch.randn(4, 2, 3), **CLOSE)
 
 
 def test_dropout_falls_between_layers_in_training_alone():

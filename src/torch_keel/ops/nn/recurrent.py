@@ -1,114 +1,112 @@
-"""The LSTM and GRU cells, after their matrix products. Each saves its gates in a workspace for its gradient."""
+"""Stacks of LSTM, GRU and Elman layers. Each multiplies its input for all steps at once, and then runs through time."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Sum
-from torch_keel.lang import maths
-from torch_keel.ops.checks import expect_floats, expect_shape
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+import torch
+from torch import Tensor
+
+from torch_keel.ops import registry, tensors
+from torch_keel.ops.nn.recurrence import CELLS, Cell, histories_of
+
+_FEWEST_STEPS = 3  # shorter sequences take fewer ops by PyTorch's formula
+_MOST_PADDED = 4  # times the steps that packed sequences really have
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
-def _gates(view: View | None, count: int) -> list[Any]:
-    if view is None:
-        return [None] * count
-    parts = view.unflatten(-1, (count, view.shape[-1] // count))
-    return [parts.select(view.ndim - 1, i) for i in range(count)]
+def _sweep(cell: Cell, backwards: bool, gates: Tensor, *rest: Any) -> tuple[Tensor, list[Tensor]]:
+    """The outputs, and the last states."""
+    histories = histories_of(cell, backwards, gates, *rest)
+    return histories[0][:-1] if backwards else histories[0][1:], [each[0 if backwards else -1] for each in histories]
 
 
-def _sources(plan: Plan, count: int, state: View, *sources: View | None) -> list[Any]:
-    """The gates of the input's product, the hidden state's, and their two biases."""
-    expect_floats(plan.name, state, *sources)
-    for i, source in enumerate(sources):
-        if source is not None:
-            shape = (state.shape[0], count * state.shape[-1])
-            expect_shape(plan.name, "gates" if i < 2 else "a bias", source, shape if i < 2 else shape[1:])
-    return [gate for source in sources for gate in _gates(source, count)]
+class _Packing:
+    """Packed sequences run padded with their own last step, and forwards: for the other direction each is reversed."""
+
+    def __init__(self, batch_sizes: Tensor, device: torch.device) -> None:
+        times = torch.arange(len(batch_sizes), device="cpu")[:, None]
+        columns = torch.arange(int(batch_sizes[0]), device="cpu")
+        real, starts = columns < batch_sizes[:, None], batch_sizes.cumsum(0) - batch_sizes
+        lengths = real.sum(0)
+        orders = (times.minimum(lengths - 1), (lengths - 1 - times).clamp(min=0))
+        self._shape, self._ends = real.shape, (lengths * len(columns) + columns).to(device)
+        self._inputs = [(starts[order] + columns).flatten().to(device) for order in orders]
+        self._outputs = [((order + 1) * len(columns) + columns)[real].to(device) for order in orders]
+
+    def sweep(self, cell: Cell, backwards: bool, gates: Tensor, *rest: Any) -> tuple[Tensor, list[Tensor]]:
+        padded = gates.index_select(0, self._inputs[backwards]).view(*self._shape, -1)
+        rows = [history.flatten(0, 1) for history in histories_of(cell, False, padded, *rest)]
+        return rows[0].index_select(0, self._outputs[backwards]), [each.index_select(0, self._ends) for each in rows]
 
 
-def _total(*terms: Any) -> Any:
-    first, *rest = (term for term in terms if term is not None)
-    return sum(rest, first)
+class _Stack:
+    def __init__(self, cell: Cell, start: Any, parameters: list[Tensor], has_biases: bool, *options: Any) -> None:
+        self._depth, self._dropout, self._training, bidirectional = options
+        self._cell, self._firsts, self._sides = cell, start if cell.states > 1 else [start], 1 + bidirectional
+        self._each = each = 4 if has_biases else 2
+        self._weights = [parameters[at : at + each] for at in range(0, len(parameters), each)]
+
+    def fits(self, x: Tensor, batch: int) -> bool:
+        """Anything else takes the formula, which raises PyTorch's own errors."""
+        cell, firsts, weights = self._cell, self._firsts, self._weights
+        given = [x, *firsts, *(each for group in weights for each in group)]
+        if len(firsts) != cell.states or len(weights) != self._depth * self._sides or not tensors.are_plain(*given):
+            return False
+        if x.dtype not in _FLOATS or any(t.dtype != x.dtype or t.device != x.device or not t.numel() for t in given):
+            return False
+        width = firsts[0].size(-1)
+        for number, group in enumerate(weights):
+            taken, made = x.shape[-1] if number < self._sides else self._sides * width, cell.gates * width
+            if [each.shape for each in group] != [(made, taken), (made, width), (made,), (made,)][: self._each]:
+                return False
+        return all(first.shape == (len(weights), batch, width) for first in firsts)
+
+    def run(self, x: Tensor, sweep: Callable[..., tuple[Tensor, list[Tensor]]]) -> list[Tensor]:
+        lasts: list[list[Tensor]] = []
+        for layer in range(self._depth):
+            if layer and self._dropout and self._training:
+                x = torch.dropout(x, self._dropout, True)
+            outputs = []
+            for backwards in (False, True)[: self._sides]:
+                on_input, weight, *biases = self._weights[len(lasts)]
+                input_bias, bias = biases or (None, None)
+                gates, firsts = (
+                    torch.nn.functional.linear(x, on_input, input_bias),
+                    [h[len(lasts)] for h in self._firsts],
+                )
+                output, last = sweep(self._cell, backwards, gates, weight, bias, firsts)
+                outputs.append(output)
+                lasts.append(last)
+            x = torch.cat(outputs, -1)
+        return [x, *map(torch.stack, zip(*lasts))]
 
 
-def _bias_gradient(plan: Plan, gates: View, wanted: bool) -> View | None:
-    if not wanted:
-        return None
-    out = plan.empty(gates.shape[1:], gates.element)
-    reduce(plan, Sum(gates.element.type), [out], [gates], [0])
-    return out
+def _on_padded(cell: Cell, formula: Callable[..., Any], x: Tensor, *args: Any) -> Any:
+    stack, batch_first = _Stack(cell, *args[:-1]), args[-1]
+    if x.dim() != 3 or x.shape[batch_first] < _FEWEST_STEPS or not stack.fits(x, x.shape[not batch_first]):
+        return formula(x, *args)
+    output, *lasts = stack.run(x.transpose(0, 1) if batch_first else x, _sweep)
+    return output.transpose(0, 1) if batch_first else output, *lasts
 
 
-def lstm_step(before: Any, *sources: Any) -> tuple[Any, ...]:
-    admit, keep, candidate, show = (_total(*sources[gate::4]) for gate in range(4))
-    admit, keep, candidate, show = maths.sigmoid(admit), maths.sigmoid(keep), maths.tanh(candidate), maths.sigmoid(show)
-    cell = keep * before + admit * candidate
-    return show * maths.tanh(cell), cell, admit, keep, candidate, show
-
-
-@planned("_thnn_fused_lstm_cell")
-def lstm(plan: Plan, inputs: View, hidden: View, before: View, bias: Any = None, other: Any = None) -> tuple[View, ...]:
-    sources = _sources(plan, 4, before, inputs, hidden, bias, other)
-    state, cell, workspace = (plan.empty(like.shape, before.element) for like in (before, before, inputs))
-    elementwise(plan, lstm_step, [state, cell, *_gates(workspace, 4)], [before, *sources], cost=150)
-    return state, cell, workspace
-
-
-def lstm_slopes(by_state: Any, by_cell: Any, before: Any, cell: Any, *gates: Any) -> tuple[Any, ...]:
-    admit, keep, candidate, show = gates
-    squashed = maths.tanh(cell)
-    by_cell += by_state * show * (1 - squashed * squashed)
-    return (
-        by_cell * keep,
-        by_cell * candidate * admit * (1 - admit),
-        by_cell * before * keep * (1 - keep),
-        by_cell * admit * (1 - candidate * candidate),
-        by_state * squashed * show * (1 - show),
+def _on_packed(cell: Cell, formula: Callable[..., Any], x: Tensor, batch_sizes: Tensor, *args: Any) -> Any:
+    stack, listed = (
+        _Stack(cell, *args),
+        batch_sizes.is_cpu and batch_sizes.dim() == 1 and tensors.are_plain(batch_sizes),
     )
+    sizes = batch_sizes.tolist() if listed and x.dim() == 2 else []
+    usual = len(sizes) >= _FEWEST_STEPS and sizes == sorted(sizes, reverse=True) and sum(sizes) == len(x)
+    # A ReLU's state could overflow in the padding, and spoil the gradients.
+    usual = usual and cell.name != "rnn_relu" and len(sizes) * sizes[0] <= _MOST_PADDED * len(x)
+    if not usual or not stack.fits(x, sizes[0]):
+        return formula(x, batch_sizes, *args)
+    return tuple(stack.run(x, _Packing(batch_sizes, x.device).sweep))
 
 
-@planned("_thnn_fused_lstm_cell_backward_impl")
-def lstm_backward(
-    plan: Plan, by_state: Any, by_cell: Any, before: View, cell: View, workspace: View, has_bias: bool
-) -> tuple[View | None, ...]:
-    gates, by_before = plan.empty(workspace.shape, cell.element), plan.empty(cell.shape, cell.element)
-    zero = k.Scalar(0, cell.element.type)
-    inputs = [by_state or zero, by_cell or zero, before, cell, *_gates(workspace, 4)]
-    elementwise(plan, lstm_slopes, [by_before, *_gates(gates, 4)], inputs, cost=50)
-    return gates, by_before, _bias_gradient(plan, gates, has_bias)
-
-
-def gru_step(before: Any, *sources: Any) -> tuple[Any, ...]:
-    reset, keep = (maths.sigmoid(_total(*sources[gate::3])) for gate in range(2))
-    recalled = _total(*sources[5::6])
-    candidate = maths.tanh(_total(*sources[2::6]) + reset * recalled)
-    return candidate + keep * (before - candidate), reset, keep, candidate, before, recalled
-
-
-@planned("_thnn_fused_gru_cell")
-def gru(plan: Plan, inputs: View, hidden: View, before: View, bias: Any = None, other: Any = None) -> tuple[View, View]:
-    sources = _sources(plan, 3, before, inputs, hidden, bias, other)
-    state = plan.empty(before.shape, before.element)
-    workspace = plan.empty((before.shape[0], 5 * before.shape[1]), before.element)
-    elementwise(plan, gru_step, [state, *_gates(workspace, 5)], [before, *sources], cost=100)
-    return state, workspace
-
-
-def gru_slopes(grad: Any, reset: Any, keep: Any, candidate: Any, before: Any, recalled: Any) -> tuple[Any, ...]:
-    by_candidate = grad * (1 - keep) * (1 - candidate * candidate)
-    by_reset, by_keep = by_candidate * recalled * reset * (1 - reset), grad * (before - candidate) * keep * (1 - keep)
-    return grad * keep, by_reset, by_keep, by_candidate, by_reset, by_keep, by_candidate * reset
-
-
-@planned("_thnn_fused_gru_cell_backward")
-def gru_backward(plan: Plan, grad: View, workspace: View, has_bias: bool) -> tuple[View | None, ...]:
-    inputs, hidden = (plan.empty((grad.shape[0], 3 * grad.shape[1]), grad.element) for _ in range(2))
-    by_before = plan.empty(grad.shape, grad.element)
-    elementwise(plan, gru_slopes, [by_before, *_gates(inputs, 3), *_gates(hidden, 3)], [grad, *_gates(workspace, 5)])
-    return inputs, hidden, by_before, _bias_gradient(plan, inputs, has_bias), _bias_gradient(plan, hidden, has_bias)
+for _cell in CELLS:
+    for _name, _run in {f"{_cell.name}.input": _on_padded, f"{_cell.name}.data": _on_packed}.items():
+        registry.AUTOGRAD_KERNELS[_name] = functools.partial(_run, _cell, tensors.cpu_kernel(_name))
+        registry.register(_name, registry.AUTOGRAD_KERNELS[_name])

@@ -1,13 +1,11 @@
-"""LSTM, GRU and Elman layers over whole sequences. PyTorch's formula calls several ops for each step in time.
+"""One recurrent layer in one direction, through time. PyTorch's formula calls several ops for each step.
 
-Here the products with the input, and the weights' gradients, are made for all steps at once. What is left runs a few
-steps to a plan, so that sequences of any length share their plans. A state's history has a row for each step and one
-for its start, which is the last if the layer runs backwards.
+Here a plan holds a few steps, so that sequences of any length share their plans, and the weight's gradient is one
+product. A state's history has a row for each step and one for its start, which is the last if the layer runs backwards.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,19 +17,17 @@ from torch_keel import lang as k
 from torch_keel.kernels.gates import by_gates
 from torch_keel.kernels.matmul import matmul
 from torch_keel.lang import maths
-from torch_keel.ops import registry, tensors
-from torch_keel.ops.nn import recurrent
+from torch_keel.ops import tensors
+from torch_keel.ops.nn import cells
 from torch_keel.ops.planning import operation
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View
 
 _STEPS = 5  # in one plan, which then has few enough launches for a shortcut
-_FEWEST_STEPS = 3  # shorter sequences take fewer ops by the formula
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 @dataclass(frozen=True)
-class _Cell:
+class Cell:
     """`step` takes the last state, and the gates from the input and from the first state. It gives the new states and
     what to save.
 
@@ -49,22 +45,22 @@ class _Cell:
 
 
 def _lstm_slopes(by_state: Any, by_cell: Any, so_far: Any, *rest: Any) -> tuple[Any, ...]:
-    by_before, *by_gates = recurrent.lstm_slopes(by_state, by_cell, *rest)
+    by_before, *by_gates = cells.lstm_slopes(by_state, by_cell, *rest)
     return so_far + by_before, *by_gates
 
 
 def _gru_slopes(by_state: Any, so_far: Any, before: Any, after: Any, *saved: Any) -> tuple[Any, ...]:
-    by_before, *by_gates = recurrent.gru_slopes(by_state, *saved)
+    by_before, *by_gates = cells.gru_slopes(by_state, *saved)
     return so_far + by_before, *by_gates
 
 
-def _elman(name: str, squash: Callable[[Any], Any], slope: Callable[[Any, Any], Any]) -> _Cell:
-    return _Cell(name, 1, 0, lambda _, a, b: (squash(a + b),), lambda by, so_far, _, y: (so_far, slope(by, y)))
+def _elman(name: str, squash: Callable[[Any], Any], slope: Callable[[Any, Any], Any]) -> Cell:
+    return Cell(name, 1, 0, lambda _, a, b: (squash(a + b),), lambda by, so_far, _, y: (so_far, slope(by, y)))
 
 
-_CELLS = [
-    _Cell("lstm", 4, 4, recurrent.lstm_step, _lstm_slopes, states=2),
-    _Cell("gru", 3, 5, recurrent.gru_step, _gru_slopes, gates_differ=True),
+CELLS = [
+    Cell("lstm", 4, 4, cells.lstm_step, _lstm_slopes, states=2),
+    Cell("gru", 3, 5, cells.gru_step, _gru_slopes, gates_differ=True),
     _elman("rnn_tanh", maths.tanh, lambda by, y: by * (1 - y * y)),
     _elman("rnn_relu", lambda x: k.where(x <= 0, 0.0, x), lambda by, y: k.where(y <= 0, 0.0, by)),
 ]
@@ -81,7 +77,7 @@ def _rows(views: Sequence[View], row: int) -> list[View]:
 
 
 def _plan_steps(
-    plan: Plan, cell: _Cell, backwards: bool, weight: View, bias: Any, given: list[View], histories: list[View]
+    plan: Plan, cell: Cell, backwards: bool, weight: View, bias: Any, given: list[View], histories: list[View]
 ) -> None:
     """`given` holds the gates from the input, and then room for what is saved, if that is wanted."""
     count, batch, _ = given[0].shape
@@ -97,7 +93,7 @@ def _plan_steps(
 
 
 def _plan_slopes(
-    plan: Plan, cell: _Cell, backwards: bool, weight: View, given: list[View], histories: list[View]
+    plan: Plan, cell: Cell, backwards: bool, weight: View, given: list[View], histories: list[View]
 ) -> None:
     """`given` holds what was saved and room for the gates' gradients; `histories` the last state, and all gradients."""
     last, *gradients = histories
@@ -120,7 +116,7 @@ def _pieces(given: list[Tensor], histories: list[Tensor], backwards: bool) -> It
 
 
 def _run(
-    cell: _Cell,
+    cell: Cell,
     backwards: bool,
     gates: Tensor,
     weight: Tensor,
@@ -136,7 +132,7 @@ def _run(
     return tuple(histories)
 
 
-def _by_formula(cell: _Cell, backwards: bool, gates: Tensor, weight: Tensor, bias: Any, *firsts: Tensor) -> Any:
+def _by_formula(cell: Cell, backwards: bool, gates: Tensor, weight: Tensor, bias: Any, *firsts: Tensor) -> Any:
     """The same histories from PyTorch's cell, which has a second derivative and takes batched gradients."""
     step, same = getattr(torch, f"{cell.name}_cell"), torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
     biases, states = () if bias is None else (torch.zeros_like(bias), bias), [firsts]
@@ -148,7 +144,7 @@ def _by_formula(cell: _Cell, backwards: bool, gates: Tensor, weight: Tensor, bia
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, cell: _Cell, backwards: bool, gates: Tensor, weight: Tensor, bias: Any, *firsts: Any) -> Any:
+    def forward(ctx: Any, cell: Cell, backwards: bool, gates: Tensor, weight: Tensor, bias: Any, *firsts: Any) -> Any:
         saved = [gates.new_empty(*gates.shape[:2], cell.saved * weight.shape[1])] if cell.saved else []
         histories = _run(cell, backwards, gates, weight, bias, firsts, saved)
         ctx.cell, ctx.backwards = cell, backwards
@@ -177,46 +173,8 @@ class _Layer(torch.autograd.Function):
         return None, None, by_step[0], by_weight, by_bias, *(each[-backwards] for each in gradients)
 
 
-def _is_usual(cell: _Cell, x: Tensor, firsts: list[Tensor], weights: list[list[Tensor]], sides: int) -> bool:
-    """Anything else takes the formula, which raises PyTorch's own errors."""
-    everything = [x, *firsts, *(each for group in weights for each in group)]
-    if x.dim() != 3 or len(x) < _FEWEST_STEPS or len(firsts) != cell.states or not tensors.are_plain(*everything):
-        return False
-    if x.dtype not in _FLOATS or any(t.dtype != x.dtype or t.device != x.device or not t.numel() for t in everything):
-        return False
-    width = firsts[0].shape[-1]
-    for number, group in enumerate(weights):
-        taken, made = x.shape[2] if number < sides else sides * width, cell.gates * width
-        if [each.shape for each in group] != [(made, taken), (made, width), (made,), (made,)][: len(group)]:
-            return False
-    return all(first.shape == (len(weights), x.shape[1], width) for first in firsts)
-
-
-def _layers(cell: _Cell, formula: Callable[..., Any], *args: Any) -> Any:
-    x, start, parameters, has_biases, depth, dropout, training, bidirectional, batch_first = args
-    firsts, sides, each = start if cell.states > 1 else [start], 1 + bidirectional, 4 if has_biases else 2
-    weights = [parameters[at : at + each] for at in range(0, len(parameters), each)]
-    x = x.transpose(0, 1) if batch_first and x.dim() == 3 else x
-    if len(parameters) != depth * sides * each or not _is_usual(cell, x, firsts, weights, sides):
-        return formula(*args)
-    lasts = []
-    for layer in range(depth):
-        if layer and dropout and training:
-            x = torch.dropout(x, dropout, True)
-        outputs = []
-        for number, backwards in zip(range(layer * sides, (layer + 1) * sides), (False, True)):
-            on_input, weight, *biases = weights[number]
-            input_bias, bias = biases or (None, None)
-            given = (cell, backwards, torch.nn.functional.linear(x, on_input, input_bias), weight, bias)
-            mine = [first[number] for first in firsts]
-            histories = _Layer.apply(*given, *mine) if torch.is_grad_enabled() else _run(*given, mine, [])
-            outputs.append(histories[0][:-1] if backwards else histories[0][1:])
-            lasts.append([history[0 if backwards else -1] for history in histories])
-        x = torch.cat(outputs, 2)
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*lasts))
-
-
-for _cell in _CELLS:
-    _name = f"{_cell.name}.input"
-    registry.AUTOGRAD_KERNELS[_name] = functools.partial(_layers, _cell, tensors.cpu_kernel(_name))
-    registry.register(_name, registry.AUTOGRAD_KERNELS[_name])
+def histories_of(cell: Cell, backwards: bool, gates: Tensor, weight: Tensor, bias: Any, firsts: list[Tensor]) -> Any:
+    """`gates` is [time, batch, gate], from the input. The weight and bias are those on the state."""
+    if torch.is_grad_enabled():
+        return _Layer.apply(cell, backwards, gates, weight, bias, *firsts)
+    return _run(cell, backwards, gates, weight, bias, firsts, [])
