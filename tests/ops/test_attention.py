@@ -6,8 +6,9 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 from harness import same_as_cpu, to_keel
 from torch_keel import lang as k
-from torch_keel.kernels.attention import composed, launches, tiles
+from torch_keel.kernels.attention import Attention, composed, launches, tiles
 from torch_keel.ops.planning import forget_plans
+from torch_keel.runtime import devices
 from torch_keel.runtime.plan import Plan
 
 LOOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -101,10 +102,18 @@ def test_long_sequences_are_split_and_taken_in_pieces(launched, monkeypatch, cau
     assert launched.count("attend") > 1 and launched.count("key_gradients") > 1
 
 
-def test_no_workgroup_loops_too_long():
-    """The checked lowering counts iterations."""
-    query, key, value = (torch.randn(1, 1, n, 4, requires_grad=True) for n in (3, 5 * k.PASS_STEPS, 5 * k.PASS_STEPS))
-    same_as_formula(query, key, value)
+def test_a_longer_sequence_takes_no_longer_in_a_workgroup_and_memory_is_linear():
+    def planned(length):
+        plan = devices.get(0).plan("test")
+        query, key, value, out, above, *grads = (plan.empty((1, 64, 1, length, 8), k.float32) for _ in range(8))
+        sums = plan.empty((1, 64, 1, length, 1), k.float32)
+        problem = Attention(query, key, value, None, False, 1.0, 0.0, None)
+        launches.forward(plan, out, sums, None, problem)
+        launches.backward(plan, grads, above, out, sums, problem)
+        return max(step.cost for step in plan.steps), sum(plan.allocations)
+
+    (cost, memory), (longer_cost, more_memory) = planned(2**15), planned(2**17)
+    assert longer_cost < 1.2 * cost and more_memory < 4.4 * memory
 
 
 def test_key_and_value_gradients_apart(launched, monkeypatch):
