@@ -235,7 +235,27 @@ def test_peak_memory_is_no_higher_than_in_eager_mode():
 
 def test_a_second_backward_pass_still_has_its_saved_tensors():
     x = torch.randn(6).to("keel").requires_grad_()
-    y = torch.compile(lambda x: (x + 1) * (x - 1))(x).sum()
+    compiled = torch.compile(lambda x: (x + 1) * (x - 1))
+    compiled(x).sum().backward()  # the backward pass is compiled for a graph that is not kept
+    y = compiled(x).sum()
     y.backward(retain_graph=True)
     y.backward()
-    torch.testing.assert_close(x.grad.cpu(), 4 * x.detach().cpu())
+    torch.testing.assert_close(x.grad.cpu(), 6 * x.detach().cpu())
+
+
+def test_a_saved_vector_may_itself_be_the_gradient():
+    class Squares(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x * 2)
+            return x.square().sum()
+
+        @staticmethod
+        def backward(context, _):
+            return context.saved_tensors[0]
+
+    inputs = [torch.ones(3).to("keel").requires_grad_() for _ in range(9)]
+    y = torch.compile(lambda: sum(Squares.apply(x) for x in inputs))()
+    for _ in range(3):
+        y.backward(retain_graph=True)
+    assert all(x.grad.tolist() == [6] * 3 for x in inputs)

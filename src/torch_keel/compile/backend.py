@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
 from torch_keel.compile.graph import Graph
@@ -14,6 +15,9 @@ from torch_keel.compile.saved import partition
 
 
 def _compile(module: GraphModule, _examples: Any, backward: bool) -> Callable[[list[Any]], Any]:
+    if (context := TracingContext.try_get()) and context.fw_metadata:
+        # No saved tensor is overwritten here. If one might be, PyTorch would refuse a later `retain_graph`.
+        context.fw_metadata.bw_donated_idxs = []
     graph = Graph(module, backward)
 
     def run(inputs: list[Any]) -> Any:

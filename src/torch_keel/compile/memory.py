@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch_keel.compile.capture import Capture
 from torch_keel.compile.jobs import Job
-from torch_keel.runtime.memory import GRAIN
+from torch_keel.runtime.memory import block_size
 
 _MOST_JOBS = 256
 _LINGERS = (16, 4)  # jobs
@@ -33,7 +33,7 @@ class Lives:
     """When each buffer is first and last used, counted in jobs."""
 
     def __init__(self, capture: Capture, jobs: Sequence[Job], kept: Collection[int], mortal: Collection[int]) -> None:
-        self.sizes = [-(-nbytes // GRAIN) * GRAIN or GRAIN for nbytes in capture.sizes]
+        self.sizes = list(map(block_size, capture.sizes))
         self.count, inputs = max(len(jobs), 1), len(capture.inputs)
         self.first: dict[int, int] = {}
         self.last: dict[int, int] = {}

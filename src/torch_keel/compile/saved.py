@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from typing import Any
 
@@ -36,10 +37,16 @@ def _is_small(node: Node) -> bool:
     return is_static and x.dim() == 1 and 0 < x.numel() <= _SMALL and x._base is None and on_keel(node)
 
 
-def _bundle(forward: Graph, backward: Graph, nodes: list[Node]) -> None:
+def _escapes(node: Node) -> bool:
+    """Whether it becomes a gradient as it is. Later gradients would then be added into the bundle."""
+    views = [user for user in node.users if user.target is operator.getitem or getattr(user.target, "is_view", False)]
+    return any(user.op == "output" for user in node.users) or any(map(_escapes, views))
+
+
+def _bundle(forward: Graph, backward: Graph, nodes: list[Node], given: dict[str, Node]) -> None:
     nodes.sort(key=lambda node: -((n := node.meta["val"].numel()) & -n))  # so that each stays aligned
     sizes = [node.meta["val"].numel() for node in nodes]
-    output, given = forward.output_node(), {node.name: node for node in backward.find_nodes(op="placeholder")}
+    output = forward.output_node()
     with forward.inserting_before(output):
         made = forward.call_function(aten.cat.default, (nodes,))
     results: Any = output.args[0]
@@ -64,13 +71,13 @@ def partition(joint: GraphModule, *args: Any, num_fwd_outputs: int, **kwargs: An
     if any(node.target in BY_ADDRESS for node in backward.graph.nodes):
         return forward, backward
     results: Any = forward.graph.output_node().args[0]
-    alike = defaultdict(list)
+    alike, given = defaultdict(list), {node.name: node for node in backward.graph.find_nodes(op="placeholder")}
     for node in results[num_fwd_outputs:]:
-        if _is_small(node) and results.count(node) == 1:
+        if _is_small(node) and results.count(node) == 1 and node.name in given and not _escapes(given[node.name]):
             alike[node.meta["val"].dtype, node.meta["val"].device].append(node)
     for nodes in alike.values():
         if len(nodes) >= _WORTH_BUNDLING:
-            _bundle(forward.graph, backward.graph, nodes)
+            _bundle(forward.graph, backward.graph, nodes, given)
     forward.recompile()
     backward.recompile()
     return forward, backward

@@ -14,8 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from torch_keel.lang.control import FAULT_BYTES
-from torch_keel.runtime import faults
 from torch_keel.runtime.batch import MOST_LAUNCHES
 from torch_keel.runtime.launcher import Launcher
 from torch_keel.runtime.pace import WORTH_TIMING
@@ -88,13 +86,9 @@ class _Chunk:
         values = block.values.copy()
         for place, table in block.tables:
             values[place] = self._address + self._add(table)[1]
-        start = end = len(self._data)
+        start = len(self._data)
         self._data += block.pack(*values) + bytes(-block.size % 8)
-        places = []
-        for code in block.codes:
-            size = struct.calcsize(code)
-            places.append(end + -end % size)
-            end = places[-1] + size
+        places = [start + place for place in block.places()]
         self._regions += [(places[place] // 8, slot, offset) for place, slot, offset, _ in block.regions]
         for place, source, convert in block.late:
             self._late.append((struct.Struct(block.codes[place]).pack_into, places[place], source, convert))
@@ -158,11 +152,7 @@ class Replayer:
         batch = stream.batch
         batch.log.append((plan.recording, ()))
         for number, (word, step) in enumerate(chunk.faults):
-            report = batch.faults_at + (batch.launches + number) * FAULT_BYTES
-            stream.staging.bytes[report : report + len(faults.CLEAR)] = faults.CLEAR
-            chunk.words.view(np.uint64)[word] = stream.staging.address + report
-            batch.log.append((plan, storages, step.program, report, step))
-            batch.may_fault = True
+            chunk.words.view(np.uint64)[word] = stream.report(plan, storages, step.program, step, number)
         if batch.launches:
             stream.barrier()  # an earlier chunk may still be reading the block
         batch.commands.update(self._block.buffer, chunk.words.tobytes())
