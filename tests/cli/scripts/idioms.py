@@ -25,7 +25,7 @@ placed = [
     torch.empty_like(x, device="cuda").copy_(x),
     torch.empty(4, pin_memory=True).copy_(x).cuda(),
     ThreadPoolExecutor().submit(x.cuda).result(),
-    torch.compile(lambda y: y + torch.zeros(4, device="cuda"), backend="aot_eager")(x.cuda()),
+    torch.compile(lambda y: y * y.is_cuda + torch.zeros(4, device="cuda"), backend="aot_eager")(x.cuda()),
 ]
 with torch.device("cuda"):
     placed.append(torch.arange(4.0))

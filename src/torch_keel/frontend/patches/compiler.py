@@ -1,6 +1,6 @@
 """Plain ``torch.compile`` hands every graph to Inductor, which has no code generator for Keel. A graph that uses a Keel
 tensor goes to Keel's back end instead, which is also registered as ``backend="keel"``. Dynamo is told to
-leave Keel's own code alone, as it does PyTorch's, and to treat a Keel generator as it does any other.
+leave Keel's own code alone, as it does PyTorch's, and to see generators and ``is_cuda`` as eager mode does.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_keel.frontend import NAME, api
+from torch_keel.frontend import NAME, api, names
 from torch_keel.frontend.import_hook import when_imported
 from torch_keel.frontend.patches.generator import Generator
 from torch_keel.frontend.wrapping import around
@@ -41,7 +41,16 @@ def _variable(original: Callable[..., Any], builder: Any, value: Any) -> Any:
     return builder.wrap_user_defined(value) if type(value) is Generator else original(builder, value)
 
 
+def _is_cuda(original: Callable[..., Any], tensor: Any, tracer: Any) -> Any:
+    # Where "cuda" means Keel, a tensor plays along for all but PyTorch's own code. Dynamo does not ask it.
+    plays_along = "cuda" in names.TYPES and tracer.f_globals.get("__name__", "").partition(".")[0] != "torch"
+    if plays_along and names.means_keel(tensor.device):
+        return torch._dynamo.variables.ConstantVariable.create(True)
+    return original(tensor, tracer)
+
+
 def _register(dynamo: ModuleType) -> None:
+    around(dynamo.variables.TensorVariable, "method_attr_is_cuda")(_is_cuda)
     around(dynamo.variables.builder.VariableBuilder, "_wrap")(_variable)
     dynamo.register_backend(_backend, name=NAME)
     for name in _NOT_TRACED:
