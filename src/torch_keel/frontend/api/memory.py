@@ -4,12 +4,14 @@ from torch_keel.frontend.api.selection import DeviceLike, index_of
 from torch_keel.runtime import devices
 
 _CUDA_NAMES = {
-    "allocated": "allocated_bytes.all.current",
-    "peak_allocated": "allocated_bytes.all.peak",
-    "reserved": "reserved_bytes.all.current",
-    "peak_reserved": "reserved_bytes.all.peak",
-    "storages": "allocation.all.current",
-    "slabs": "segment.all.current",
+    "allocated_bytes.all.current": "allocated",
+    "allocated_bytes.all.peak": "peak_allocated",
+    "active_bytes.all.current": "allocated",
+    "active_bytes.all.peak": "peak_allocated",
+    "reserved_bytes.all.current": "reserved",
+    "reserved_bytes.all.peak": "peak_reserved",
+    "allocation.all.current": "storages",
+    "segment.all.current": "slabs",
 }
 _SUMMARY = {
     "allocated": "In tensors",
@@ -25,7 +27,7 @@ _SUMMARY = {
 def memory_stats(device: DeviceLike = None) -> dict[str, int]:
     """Keel's counters, and the same values under CUDA's names where CUDA has one."""
     stats = devices.get(index_of(device)).memory_stats()
-    return {**stats, **{cudas: stats[ours] for ours, cudas in _CUDA_NAMES.items()}}
+    return {**stats, **{cudas: stats[ours] for cudas, ours in _CUDA_NAMES.items()}}
 
 
 def memory_allocated(device: DeviceLike = None) -> int:

@@ -1,5 +1,6 @@
 """Counting, describing and choosing devices."""
 
+import numbers
 from dataclasses import dataclass
 
 import torch
@@ -19,9 +20,9 @@ def index_of(device: DeviceLike) -> int:
         if device.type not in names.TYPES:
             raise ValueError(f"Expected a keel device, but got: {device}")
         device = device.index
-    if device is not None and not isinstance(device, int):
+    if device is not None and not isinstance(device, numbers.Integral):
         raise TypeError(f"Expected a torch.device, a string or an index, but got: {device!r}")
-    return devices.current() if device is None or device < 0 else device
+    return devices.current() if device is None or device < 0 else int(device)
 
 
 def existing_index(device: DeviceLike) -> int:

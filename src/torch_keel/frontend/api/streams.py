@@ -18,12 +18,17 @@ _DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)  # type: ignore[ca
 
 
 class Stream(torch.Stream):
+    priority = 0
     _selections: list[selection.device]
 
     def __new__(cls, device: DeviceLike = None, priority: int = 0) -> "Stream":
         stream = super().__new__(cls, stream_id=0, device_index=index_of(device), device_type=_DEVICE_TYPE)  # type: ignore[call-arg]
         stream._selections = []
         return stream
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, 0
 
     def query(self) -> bool:
         return devices.get(self.device_index).idle()
@@ -61,7 +66,9 @@ class Event(torch.Event):
     _index: int | None = None
     _mark: Any = None
 
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> "Event":
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False, external: bool = False
+    ) -> "Event":
         if interprocess:
             raise NotImplementedError("Event: Keel's events cannot be shared between processes.")
         event = super().__new__(cls, NAME, enable_timing=enable_timing)

@@ -1,44 +1,49 @@
 """``torch.cuda.*``, answered by ``torch.keel``."""
 
 import contextlib
-import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from torch_keel.frontend import api, names
-from torch_keel.frontend.api.selection import DeviceLike
+from torch_keel.frontend import NAME, api, names
+from torch_keel.frontend.api.selection import DeviceLike, index_of
 from torch_keel.frontend.wrapping import around
 from torch_keel.ops import generators
 
 # Scripts compare this with 8.0 to learn whether they may use bfloat16, TF32 and fused attention.
 CAPABILITY = (8, 0)
+MODULES = (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams)
 
-
-def asked_by_pytorch() -> bool:
-    """Whether the caller's caller is PyTorch itself, which would take a yes as leave to call into CUDA's libraries."""
-    module = sys._getframe(2).f_globals.get("__name__", "")
-    # Dynamo asks on behalf of the code that it traces.
-    return module.partition(".")[0] == "torch" and not module.startswith("torch._dynamo.variables")
-
-
-def is_available() -> bool:
-    return not asked_by_pytorch() and api.is_available()
-
-
-def is_initialized() -> bool:
-    return not asked_by_pytorch() and api.is_initialized()
+# Training loops log these. Keel never retries an allocation, and keeps no count of the ones that failed.
+_UNCOUNTED = {"num_alloc_retries": 0, "num_ooms": 0}
+# They tune, or leave marks for, tools of NVIDIA's that are not running.
+_IDLE = {
+    torch.cuda: "_lazy_init ipc_collect set_sync_debug_mode reset_accumulated_memory_stats",
+    torch.cuda.memory: "reset_accumulated_memory_stats _set_allocator_settings",
+    torch.cuda.nvtx: "range_push range_pop range_start range_end mark",
+    torch.cuda.profiler: "start stop",
+}
 
 
 def get_device_properties(device: DeviceLike = None) -> SimpleNamespace:
-    major, minor = CAPABILITY
-    return SimpleNamespace(**vars(api.get_device_properties(device)), major=major, minor=minor, multi_processor_count=1)
+    ours, (major, minor) = api.get_device_properties(device), CAPABILITY
+    return SimpleNamespace(
+        **vars(ours), major=major, minor=minor, multi_processor_count=1, is_integrated=ours.kind == "integrated"
+    )
+
+
+def memory_stats(device: DeviceLike = None) -> dict[str, int]:
+    return api.memory_stats(device) | _UNCOUNTED
 
 
 def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
     api.configure(memory_limit=int(fraction * api.get_device_properties(device).total_memory))
+
+
+def get_per_process_memory_fraction(device: DeviceLike = None) -> float:
+    return min(1.0, api.mem_get_info(device)[1] / api.get_device_properties(device).total_memory)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -55,22 +60,25 @@ class _DefaultGenerators:
 
 def _replacements() -> dict[str, Any]:
     return {
-        **{name: getattr(api, name) for name in api.__all__ if name != "amp"},
-        "is_available": is_available,
-        "is_initialized": is_initialized,
+        **{name: getattr(api, name) for name in api.__all__ if name not in ("amp", "is_available", "is_initialized")},
         "get_device_properties": get_device_properties,
         "get_device_capability": lambda device=None: CAPABILITY,
         "is_current_stream_capturing": lambda: False,
         "is_tf32_supported": lambda: True,
         "can_device_access_peer": lambda device, peer_device: False,
         "set_per_process_memory_fraction": set_per_process_memory_fraction,
+        "get_per_process_memory_fraction": get_per_process_memory_fraction,
+        "memory_stats": memory_stats,
+        "device_memory_used": api.memory_reserved,
+        "get_allocator_backend": lambda: NAME,
+        "cudart": lambda: SimpleNamespace(cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0),
+        "_get_device_index": lambda device, optional=False, allow_cpu=False: index_of(device),
         "default_generators": _DefaultGenerators(),
         "memory_cached": api.memory_reserved,
         "max_memory_cached": api.max_memory_reserved,
         "reset_max_memory_allocated": api.reset_peak_memory_stats,
         "reset_max_memory_cached": api.reset_peak_memory_stats,
         "_is_in_bad_fork": api._is_in_bad_fork,
-        **dict.fromkeys(("_lazy_init", "ipc_collect", "reset_accumulated_memory_stats"), _nothing),
     }
 
 
@@ -86,17 +94,19 @@ def _use_gloo_for_nccl() -> None:
 
     for name in ("init_process_group", "new_group"):
         setattr(dist, name, around(dist.distributed_c10d, name)(translate))
-    dist.is_nccl_available = lambda: not asked_by_pytorch() and dist.is_gloo_available()
 
 
 def install() -> None:
     for name, replacement in _replacements().items():
-        for module in (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams):
+        for module in MODULES:
             if hasattr(module, name):
                 setattr(module, name, replacement)
-    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
-        setattr(torch.cuda.nvtx, name, _nothing)
-    torch.cuda.nvtx.range = contextlib.contextmanager(lambda *args, **kwargs: (yield))
+    for module, idle in _IDLE.items():
+        for name in idle.split():
+            setattr(module, name, _nothing)
+    torch.cuda.nvtx.range = torch.autograd.profiler.emit_nvtx = contextlib.contextmanager(  # type: ignore[misc, assignment]
+        lambda *args, **kwargs: (yield)
+    )
 
     @around(torch.accelerator, "_get_device_index")
     def index(original: Callable[..., int], device: Any, optional: bool = False) -> int:

@@ -25,6 +25,11 @@ def _query(original: Callable[..., Any], device_type: str = "cuda") -> Any:
     return original(_keel_for_cuda(device_type))
 
 
+def _set(original: Callable[..., None], *args: Any) -> None:
+    *device, value = args  # the old spelling names no device, and means CUDA
+    original(_keel_for_cuda(device[0] if device else "cuda"), value)
+
+
 def _cast_inputs(original: Callable[..., Any], value: Any, device_type: str, dtype: torch.dtype) -> Any:
     return original(value, _keel_for_cuda(device_type), dtype)
 
@@ -35,4 +40,7 @@ def install() -> None:
     around(torch.amp.GradScaler, "__init__")(_scaler)
     around(torch, "is_autocast_enabled")(_query)
     around(torch, "get_autocast_dtype")(_query)
+    around(torch, "set_autocast_enabled")(_set)
+    around(torch, "set_autocast_dtype")(_set)
+    torch.set_autocast_gpu_dtype = lambda dtype: torch.set_autocast_dtype(NAME, dtype)
     torch.get_autocast_gpu_dtype = lambda: torch.get_autocast_dtype(NAME)

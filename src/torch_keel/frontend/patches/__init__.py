@@ -18,6 +18,7 @@ AT_IMPORT = (
     "hub_kernels",
     "lazy_bits",
     "lazy_clone",
+    "lazy_modules",
     "nested_encoder",
     "optimizers",
     "pinned_memory",

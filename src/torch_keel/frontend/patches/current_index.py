@@ -12,6 +12,9 @@ import torch
 
 from torch_keel.frontend import dispatcher, names
 
+# Each place where PyTorch would run its own ``to``: with and without autograd, under vmap, and for jagged tensors.
+_KEYS = ("AutogradCPU", "AutogradPrivateUse1", "CPU", "PrivateUse1", "FuncTorchBatched", "AutogradNestedTensor")
+
 
 def _with_index(name: str) -> Callable[..., torch.Tensor]:
     op = dispatcher.overload(name)
@@ -25,4 +28,4 @@ def _with_index(name: str) -> Callable[..., torch.Tensor]:
 @functools.cache
 def install() -> None:
     kernels = {name: _with_index(name) for name in ("to.dtype_layout", "to.device")}
-    dispatcher.implement(kernels, "AutogradCPU", "AutogradPrivateUse1", "CPU", "PrivateUse1")
+    dispatcher.implement(kernels, *_KEYS)

@@ -14,8 +14,9 @@ from torch_keel.frontend.wrapping import around
 
 
 def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    if kwargs.get("use_device") not in names.TYPES:
+    if ("cuda" if kwargs.get("use_cuda") else kwargs.get("use_device")) not in names.TYPES:
         return original(self, *args, **kwargs)
+    kwargs.pop("use_cuda", None)
     original(self, *args, **kwargs | {"use_device": None, "use_cpu": True})
     self.use_device = NAME
 
