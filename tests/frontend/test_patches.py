@@ -91,6 +91,13 @@ def test_moving_a_module_keeps_its_parameters():
         assert model[0].weight is model[1].weight is weight and weight.device.type == device
 
 
+def test_a_lazy_module_can_be_moved_before_its_first_call():
+    model = nn.LazyLinear(3).to("keel").half()
+    with pytest.raises(RuntimeError, match="uninitialized"):
+        _ = model.weight.shape
+    assert model(torch.ones(2).half().to("keel")).shape == (3,) and model.weight.is_keel
+
+
 @pytest.mark.parametrize("kind", [KeyError, KeyboardInterrupt])
 def test_an_exception_in_a_backward_hook_reaches_the_caller(kind):
     def fail(gradient):

@@ -4,10 +4,18 @@ import io
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from inspect import isfunction, signature
 
 import pytest
 import torch
 from torch.cuda.amp import GradScaler, autocast
+
+
+def saved(value, save=torch.save):
+    file = io.BytesIO()
+    save(value, file)
+    return io.BytesIO(file.getvalue())
+
 
 x = torch.arange(4.0)
 placed = [
@@ -19,6 +27,9 @@ placed = [
     x.type(torch.cuda.FloatTensor),
     x.type("torch.cuda.FloatTensor"),
     torch.cuda.FloatTensor([0, 1, 2, 3]),
+    torch.cuda.FloatTensor(x.cuda()),
+    torch.vmap(lambda y: y.to("cuda"))(x),
+    torch.nested.nested_tensor([x], layout=torch.jagged).to("cuda").values(),
     torch.tensor([0.0, 1, 2, 3], device="cuda"),
     torch.as_tensor(x.numpy(), device=torch.device("cuda", torch.cuda.current_device())),
     torch.arange(4.0, device="cuda"),
@@ -29,16 +40,29 @@ placed = [
 ]
 with torch.device("cuda"):
     placed.append(torch.arange(4.0))
+with torch.inference_mode():
+    placed += [x.to("cuda"), x.clone().to(device="cuda:0"), torch.tensor(x.tolist(), device="cuda")]
+torch.set_default_tensor_type(torch.cuda.FloatTensor)
+placed += [torch.arange(4.0), torch.Tensor(x.tolist())]
+torch.set_default_tensor_type(torch.FloatTensor)
+assert torch.ones(1).is_cpu and torch.Tensor(1).is_cpu
 with torch.cuda.device("cuda:0"), torch.cuda.stream(torch.cuda.Stream()), torch.cuda.nvtx.range("work"):
     placed.append(x.cuda())
 torch.cuda.current_stream().synchronize()
 for location in ("cuda", "cuda:0", torch.device("cuda"), lambda storage, _: storage.cuda(), {"cpu": "cuda:0"}):
-    file = io.BytesIO()
-    torch.save(x, file)
-    placed.append(torch.load(io.BytesIO(file.getvalue()), map_location=location))
+    placed.append(torch.load(saved(x), map_location=location))
+assert torch.load(saved(x.cuda()), map_location={"cuda:0": "cpu"}).is_cpu
+assert torch.jit.load(saved(torch.jit.script(torch.nn.Linear(1, 1)), torch.jit.save), "cuda").weight.is_keel
 for number, tensor in enumerate(placed):
     assert tensor.device == torch.device("keel:0") and tensor.is_cuda and tensor.cpu().equal(x), number
 assert isinstance(placed[0], torch.cuda.FloatTensor) and not x.is_cuda
+
+kind = placed[0].device.type
+assert kind == "cuda" and kind == "keel" and not kind != "cuda" and kind != "cpu" and x.device.type != "cuda"
+assert type(torch.load(saved(kind))) is str
+assert torch.compile(lambda y: y + (kind == "cuda"), backend="eager", fullgraph=True)(x).equal(x + 1)
+with torch.autocast(kind):  # PyTorch would turn it off, if it took this for CUDA
+    assert torch.is_autocast_enabled()
 
 draws = [torch.rand(4, device="cuda", generator=torch.Generator("cuda").manual_seed(1)).cpu() for _ in range(2)]
 assert draws[0].equal(draws[1])
@@ -51,6 +75,21 @@ with autocast():
     in_float32 = torch.amp.custom_fwd(lambda context, y: y, device_type="cuda", cast_inputs=torch.float32)
     assert in_float32(model, x.half().cuda()).dtype == torch.float32
 assert GradScaler().is_enabled()
+torch.set_autocast_enabled(True)
+assert torch.is_autocast_enabled("keel")
+torch.set_autocast_enabled("cuda", False)
+
+with torch.autograd.profiler.emit_nvtx(), torch.cuda.profiler.profile():
+    stats = torch.cuda.memory_stats()
+assert stats["active_bytes.all.peak"] > stats["num_alloc_retries"]
+# Whatever can be called without arguments either works or says why not.
+for name in torch.cuda.__all__:
+    function = getattr(torch.cuda, name)
+    if isfunction(function) and all(p.default is not p.empty for p in signature(function).parameters.values()):
+        try:
+            function()
+        except NotImplementedError as error:
+            assert "cannot run on Keel" in str(error), name
 
 torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
 torch.distributed.all_reduce(placed[0])

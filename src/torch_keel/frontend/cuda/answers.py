@@ -19,7 +19,8 @@ _real_type = torch.device.type
 
 
 def _asker() -> str:
-    return sys._getframe(2).f_globals.get("__name__", "")
+    """The module of the caller's caller. Code that Dynamo traces has no frames, and is the program's."""
+    return "" if torch.compiler.is_dynamo_compiling() else sys._getframe(2).f_globals.get("__name__", "")
 
 
 def _is_pytorch(module: str) -> bool:

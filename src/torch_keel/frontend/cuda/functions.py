@@ -20,7 +20,10 @@ MODULES = (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams)
 _UNCOUNTED = {"num_alloc_retries": 0, "num_ooms": 0}
 # They tune, or leave marks for, tools of NVIDIA's that are not running.
 _IDLE = {
-    torch.cuda: "_lazy_init ipc_collect set_sync_debug_mode reset_accumulated_memory_stats",
+    torch.cuda: (
+        "_lazy_init ipc_collect set_sync_debug_mode caching_allocator_enable reset_accumulated_memory_stats "
+        "reset_accumulated_host_memory_stats reset_peak_host_memory_stats"
+    ),
     torch.cuda.memory: "reset_accumulated_memory_stats _set_allocator_settings",
     torch.cuda.nvtx: "range_push range_pop range_start range_end mark",
     torch.cuda.profiler: "start stop",
@@ -70,6 +73,7 @@ def _replacements() -> dict[str, Any]:
         "get_per_process_memory_fraction": get_per_process_memory_fraction,
         "memory_stats": memory_stats,
         "device_memory_used": api.memory_reserved,
+        "get_sync_debug_mode": lambda: 0,
         "get_allocator_backend": lambda: NAME,
         "cudart": lambda: SimpleNamespace(cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0),
         "_get_device_index": lambda device, optional=False, allow_cpu=False: index_of(device),

@@ -15,7 +15,7 @@ _PLAIN = "Use the plain PyTorch version of this code; most libraries have a swit
 # Names in torch.cuda, by what to do instead.
 _REMEDIES = {
     "Vulkan does not report it. torch.keel.profile() shows how busy the GPU is.": (
-        "utilization memory_usage temperature power_draw clock_rate"
+        "utilization memory_usage temperature power_draw clock_rate list_gpu_processes"
     ),
     "It belongs to CUDA's allocator. torch.cuda.memory_stats() and memory_summary() work.": (
         "memory_snapshot memory_stats_as_nested_dict host_memory_stats host_memory_stats_as_nested_dict use_mem_pool "
