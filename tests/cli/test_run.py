@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,7 +22,7 @@ def test_a_cuda_script_learns_as_on_the_cpu(tmp_path):
 
 
 def test_cuda_idioms():
-    keel("run", SCRIPTS / "idioms.py")
+    keel("run", Path(sys.executable).name, SCRIPTS / "idioms.py")  # by way of a command, as for torchrun
 
 
 def test_arguments_traceback_and_status_are_the_programs_own(tmp_path):

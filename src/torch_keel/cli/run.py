@@ -3,40 +3,58 @@
 import argparse
 import importlib.util
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 
 from torch_keel.frontend import api
 from torch_keel.frontend.cuda import inheritance
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "keel run (script.py | -m module) [arguments ...]"
+    parser.usage = "keel run (script.py | -m module | command) [arguments ...]"
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script or the module, and its arguments")
+    parser.add_argument(
+        "program", nargs=argparse.REMAINDER, help="a script, a module or a command such as torchrun, and its arguments"
+    )
 
 
-def _complaint(args: argparse.Namespace) -> str | None:
-    if not args.program:
-        return "name a script, or a module after -m"
-    name = args.program[0]
-    if not args.module:
-        return None if os.path.exists(name) else f"there is no file {name!r}"
+def _is_module(name: str) -> bool:
     package = name.partition(".")[0]
-    found = package and (os.path.isdir(package) or os.path.exists(f"{package}.py") or importlib.util.find_spec(package))
-    return None if found else f"there is no module {name!r}"
+    return bool(
+        package and (os.path.isdir(package) or os.path.exists(f"{package}.py") or importlib.util.find_spec(package))
+    )
+
+
+def _launcher(name: str, module: bool) -> list[str] | None:
+    """The start of the command line that runs the program, if it exists."""
+    if module:
+        return [sys.executable, "-m", name] if _is_module(name) else None
+    if os.path.exists(name):
+        return [sys.executable, name]
+    # This environment's commands come first, even if it is not activated: they can import Keel.
+    found = shutil.which(name, path=sysconfig.get_path("scripts")) or shutil.which(name)
+    return [found] if found else None
+
+
+def _refuse(complaint: str) -> int:
+    print(f"keel run: {complaint}", file=sys.stderr)
+    return 2
 
 
 def main(args: argparse.Namespace) -> int:
-    if complaint := _complaint(args):
-        print(f"keel run: {complaint}", file=sys.stderr)
-        return 2
+    if not args.program:
+        return _refuse("name a script, a command, or a module after -m")
+    name, *arguments = args.program
+    if not (launcher := _launcher(name, args.module)):
+        return _refuse(f"there is no {'module' if args.module else 'file or command'} {name!r}")
     api.get_device_properties()  # without a device, the script would quietly choose the CPU
     # Python itself runs the script, so its arguments, traceback, signals and exit status are its own.
     inheritance.pass_to_children()
-    command = [sys.executable, *["-m"] * args.module, *args.program]
+    command = [*launcher, *arguments]
     if os.name == "posix":
-        os.execv(sys.executable, command)
+        os.execv(command[0], command)
     signal.signal(signal.SIGINT, lambda *_: None)  # the script gets Ctrl-C as well, and decides
     return subprocess.run(command).returncode

@@ -21,5 +21,10 @@ def resolve(value: Any) -> Any:
     return value
 
 
+def resolve_type(value: Any) -> Any:
+    """For calls that take a kind of device: ``"keel"`` if the value means Keel, and otherwise the value."""
+    return NAME if str(value).partition(":")[0] in TYPES else value
+
+
 def resolve_all(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {key: resolve(value) for key, value in kwargs.items()}

@@ -94,6 +94,7 @@ for name in torch.cuda.__all__:
 torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
 torch.distributed.all_reduce(placed[0])
 assert torch.distributed.get_backend() == "gloo" and placed[0].cpu().equal(x)
+assert torch.distributed.init_device_mesh("cuda", (1,)).device_type == "keel"
 torch.distributed.destroy_process_group()
 
 with pytest.raises(NotImplementedError, match="CUDA graphs cannot run on Keel"):

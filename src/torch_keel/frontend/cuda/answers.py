@@ -13,8 +13,8 @@ import torch
 
 from torch_keel.frontend import NAME, api
 
-# These only pass the question on: Dynamo for the code that it traces, PackedSequence for its caller.
-_GO_BETWEENS = ("torch._dynamo.variables", "torch.nn.utils.rnn")
+# These only pass the question on: Dynamo for the code that it traces, PackedSequence and torchrun for their callers.
+_GO_BETWEENS = ("torch._dynamo.variables", "torch.nn.utils.rnn", "torch.distributed.run")
 _real_type = torch.device.type
 
 

@@ -86,20 +86,6 @@ def _replacements() -> dict[str, Any]:
     }
 
 
-def _use_gloo_for_nccl() -> None:
-    dist = torch.distributed
-
-    def translate(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        def gloo(value: Any) -> Any:
-            return "gloo" if isinstance(value, str) and "nccl" in value.lower() and "://" not in value else value
-
-        kwargs = {key: gloo(value) if key == "backend" else value for key, value in names.resolve_all(kwargs).items()}
-        return original(*map(gloo, args), **kwargs)
-
-    for name in ("init_process_group", "new_group"):
-        setattr(dist, name, around(dist.distributed_c10d, name)(translate))
-
-
 def install() -> None:
     for name, replacement in _replacements().items():
         for module in MODULES:
@@ -119,5 +105,3 @@ def install() -> None:
         )
 
     torch.accelerator.memory._get_device_index = index
-    if torch.distributed.is_available():
-        _use_gloo_for_nccl()

@@ -6,32 +6,29 @@ from typing import Any
 import torch
 
 from torch_keel.frontend import NAME
+from torch_keel.frontend.names import resolve_type
 from torch_keel.frontend.wrapping import around
 
 
-def _keel_for_cuda(device: Any) -> Any:
-    return NAME if str(device).partition(":")[0] == "cuda" else device
-
-
 def _autocast(original: Callable[..., None], self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-    original(self, _keel_for_cuda(device_type), *args, **kwargs)
+    original(self, resolve_type(device_type), *args, **kwargs)
 
 
 def _scaler(original: Callable[..., None], self: Any, device: Any = "cuda", *args: Any, **kwargs: Any) -> None:
-    original(self, _keel_for_cuda(device), *args, **kwargs)
+    original(self, resolve_type(device), *args, **kwargs)
 
 
 def _query(original: Callable[..., Any], device_type: str = "cuda") -> Any:
-    return original(_keel_for_cuda(device_type))
+    return original(resolve_type(device_type))
 
 
 def _set(original: Callable[..., None], *args: Any) -> None:
     *device, value = args  # the old spelling names no device, and means CUDA
-    original(_keel_for_cuda(device[0] if device else "cuda"), value)
+    original(resolve_type(device[0] if device else "cuda"), value)
 
 
 def _cast_inputs(original: Callable[..., Any], value: Any, device_type: str, dtype: torch.dtype) -> Any:
-    return original(value, _keel_for_cuda(device_type), dtype)
+    return original(value, resolve_type(device_type), dtype)
 
 
 def install() -> None:
