@@ -68,7 +68,8 @@ def sources_of_the_tests() -> list[tuple]:
         return program
 
     programs.Programs.get = noting
-    pytest.main(["-q", "tests/ops", "--limits", "gpu"])
+    if pytest.main(["-q", "tests/ops", "--limits", "gpu"]):
+        sys.exit("The op tests did not all pass, so some of their kernels may be missing.")
     programs.Programs.get = get
     # Matrix tiles are cut for one device's shapes, and these chips have none under this driver.
     tiles = [(source, source[2].get("tile")) for _, source in seen.values()]
@@ -92,26 +93,23 @@ def build_for(chip: str, sources: list[tuple]) -> bool:
             driver.destroy_pipeline(driver.pipeline(program.code, program.uses_subgroups))
         except (DriverError, k.KernelError) as error:
             failures.append(f"{source[0].__name__}: {error}")
+    registers = max(count["VGPRs"] for count in counts)
     print(
-        f"{chip}: {len(picked)} kernels of large models, at most {max(c['VGPRs'] for c in counts)} registers,",
-        end=" ",
+        f"{chip}: {len(picked)} kernels of large models, at most {registers} registers, spilling: {spilling or 'none'}"
     )
-    print(
-        f"spilling: {spilling or 'none'}; {len(sources) - len(failures)} of {len(sources)} test kernels build",
-        *failures,
-        sep="\n  ",
-    )
+    if sources:
+        print(f"  {len(sources) - len(failures)} of {len(sources)} test kernels build", *failures, sep="\n  ")
     return not spilling and not failures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tests", action="store_true")
-    manifests = glob.glob("/usr/share/vulkan/icd.d/radeon_icd*.json")
-    sources = sources_of_the_tests() if parser.parse_args().tests and manifests else []
-    os.environ["VK_DRIVER_FILES"] = (
-        manifests[0] if manifests else sys.exit("RADV is missing: install mesa-vulkan-drivers")
-    )
+    parser.add_argument("--tests", action="store_true", help="build the op tests' kernels too")
+    args = parser.parse_args()
+    if not (manifests := glob.glob("/usr/share/vulkan/icd.d/radeon_icd*.json")):
+        sys.exit("RADV is missing: install mesa-vulkan-drivers")
+    sources = sources_of_the_tests() if args.tests else []
+    os.environ["VK_DRIVER_FILES"] = os.pathsep.join(manifests)  # the loader skips one for another architecture
     results = [build_for(chip, sources) for chip in CHIPS]
     sys.exit(not all(results))
 

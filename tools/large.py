@@ -1,8 +1,6 @@
-"""Checks and costs that need a large GPU: 60 GB for the first two.
+"""Checks and costs that need a large GPU: 60 GB for `elements` and `batches`."""
 
-python -m tools.large [elements batches spilling recovery small]
-"""
-
+import argparse
 import json
 import statistics
 import subprocess
@@ -15,7 +13,6 @@ import torch.nn.functional as F
 
 import torch_keel  # noqa: F401
 from torch_keel.cli.workloads import models
-from torch_keel.runtime import devices
 from torch_keel.runtime.connection import Connection
 from torch_keel.runtime.settings import settings
 
@@ -144,8 +141,20 @@ def small() -> None:
     print(f"62,500 small tensors: {share:.3f} times their bytes reserved; {many / few:.1f} times the time of 6,250")
 
 
-if __name__ == "__main__":
+CHECKS = {check.__name__: check for check in (small, elements, batches, spilling, recovery)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checks", nargs="*", metavar="check", help=f"default: all of {', '.join(CHECKS)}")
+    names = parser.parse_args().checks or list(CHECKS)
+    if unknown := [name for name in names if name not in CHECKS]:
+        parser.error(f"no such check: {', '.join(unknown)}")
     settings.set("fallback", "error")
-    print(devices.get(0).adapter.name)
-    for name in sys.argv[1:] or ["small", "elements", "batches", "spilling", "recovery"]:
-        {check.__name__: check for check in (elements, batches, spilling, recovery, small)}[name]()
+    print(torch.keel.get_device_name())
+    for name in names:
+        CHECKS[name]()
+
+
+if __name__ == "__main__":
+    main()
