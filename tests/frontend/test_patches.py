@@ -16,10 +16,10 @@ from torch.utils.checkpoint import checkpoint
 from torch_keel.runtime import interrupts
 
 
-def reloaded(value, **options):
+def reloaded(value, zipped=True):
     file = io.BytesIO()
-    torch.save(value, file, **options)
-    return torch.load(io.BytesIO(file.getvalue()))
+    torch.save(value, file, _use_new_zipfile_serialization=zipped)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=zipped)  # PyTorch 2.16 has it for zip files alone
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def reloaded(value, **options):
     [
         copy.deepcopy,
         reloaded,
-        lambda value: reloaded(value, _use_new_zipfile_serialization=False),
+        lambda value: reloaded(value, zipped=False),
         lambda value: pickle.loads(pickle.dumps(value)),
     ],
 )
