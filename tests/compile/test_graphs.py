@@ -208,7 +208,8 @@ def test_a_generator_of_its_own():
 def test_an_optimizer_step_is_one_launch_for_each_parameter(make):
     want = [nn.Parameter(torch.randn(size)) for size in (5, 7)]
     got = [nn.Parameter(p.detach().to("keel")) for p in want]
-    theirs, step = make(want), torch.compile(make(got).step)
+    theirs, ours = make(want), make(got)
+    step = torch.compile(ours.step)
     for _ in range(4):
         for p, q in zip(want, got):
             p.grad = torch.randn_like(p)
@@ -216,7 +217,9 @@ def test_an_optimizer_step_is_one_launch_for_each_parameter(make):
         theirs.step()
         step()
     torch.testing.assert_close([q.cpu() for q in got], want)
-    assert len(launches(step)) == 2
+    # PyTorch 2.16 keeps a compiled optimizer's step counts on the device, where each is one more tensor to update.
+    counts = sum(state["step"].is_keel for state in ours.state.values() if "step" in state)
+    assert len(launches(step)) == 2 + counts
 
 
 def test_peak_memory_is_no_higher_than_in_eager_mode():

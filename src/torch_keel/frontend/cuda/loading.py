@@ -28,4 +28,5 @@ def _for_torchscript(original: Callable[..., Any], map_location: Any = None) -> 
 def install() -> None:
     torch.serialization.register_package(19, lambda storage: None, _restore)  # just ahead of CUDA's own, at 20
     around(torch.serialization, "_get_restore_location")(_by_location)
-    around(torch.jit._serialization, "validate_map_location")(_for_torchscript)
+    if hasattr(torch.jit, "load"):  # PyTorch 2.16 has none
+        around(torch.jit._serialization, "validate_map_location")(_for_torchscript)
