@@ -4,7 +4,7 @@ Kernels run with subclasses' ``__torch_function__`` off. There, the parameter gi
 """
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedTensorMixin  # type: ignore[attr-defined]
 
 
 def install() -> None:
