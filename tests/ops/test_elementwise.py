@@ -99,7 +99,7 @@ def test_complex_functions():
         lambda n: n**-1,
         lambda n: n.add_(0.5),
         lambda n: n.add(n, alpha=0.5),
-        lambda n: n.to(torch.int8).clamp(max=300),
+        lambda n: n.to(torch.int8).clamp(min=300),
         lambda n: n.half().masked_fill(n > 0, -1e9),
         lambda n: (n > 0) - (n > 1),
         lambda n: n[:1].add_(n),
@@ -111,3 +111,25 @@ def test_refuses_what_the_cpu_does(call):
     for device in ("cpu", "keel"):
         with pytest.raises(RuntimeError):
             call(torch.tensor([1, 2, 3]).to(device)).cpu()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda n: n.to(torch.uint8).clamp(min=-1),
+        lambda n: n.to(torch.int8).clamp(-300, 300),
+        lambda n: n.to(torch.int8).clamp_min_(-300),
+        lambda n: n.to(torch.int8).clamp(max=torch.tensor(300)),
+        lambda n: n.int().clamp_max(2**40),
+        lambda n: F.hardtanh(n.to(torch.int8), -300, 300),
+        lambda n: torch._foreach_clamp_max([n.to(torch.int8)], 300)[0],
+    ],
+)
+def test_a_bound_beyond_the_dtype_does_what_this_pytorch_does(call):
+    def outcome(device):
+        try:
+            return call(torch.tensor([-100, 2, 100]).to(device)).tolist()
+        except RuntimeError as error:
+            return str(error)
+
+    assert outcome("keel") == outcome("cpu")

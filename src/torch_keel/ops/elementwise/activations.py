@@ -19,7 +19,7 @@ define("relu", relu, cost=2)
 define("_add_relu", lambda a, b, alpha, *, element: relu(k.rounded(k.fma(b, alpha, a), element)))
 define("threshold", lambda x, threshold, value: k.where(x <= threshold, value, x), cost=2)
 define("threshold_backward", lambda grad, x, threshold: k.where(x <= threshold, 0, grad), cost=2)
-define("hardtanh", clamp)
+define("hardtanh", clamp, bounds=True)
 define("hardtanh_backward", lambda grad, x, low, high: k.where((x <= low) | (x >= high), 0, grad))
 define("leaky_relu _prelu_kernel", lambda x, slope: k.where(x > 0, x, x * slope), cost=2)
 define(

@@ -31,6 +31,7 @@ class Definition:
     cost: float = 16  # of one element, in multiplications
     rounds: bool = False  # a lone number is rounded to a half's precision first, as a tensor's elements are
     suspect: Callable[[Any], bool] | None = None  # numbers that the CPU may refuse, besides those that overflow
+    bounds: bool = False  # its numbers are a least and a greatest value
     special: Collection[float] = ()  # values of the second argument that get a kernel of their own
     varies: bool = False  # it loops, for as long as the data says, so one launch's time tells little of the next's
     contiguous: bool = False  # whatever the operands' strides
@@ -88,7 +89,8 @@ def bind(op: OpOverload, *args: Any, **kwargs: Any) -> Call:
             continue
         arguments.append(operands.Argument(type_, element))
         if not isinstance(value, View):
-            value = k.Scalar(operands.checked(op, values, place, common, definition.suspect), type_)
+            is_bound = definition.bounds and "Tensor" not in str(parameter.type)
+            value = k.Scalar(operands.checked(op, values, place, common, definition.suspect, is_bound), type_)
         inputs.append(value)
     cost = definition.cost * (4 if common.type.bits == 64 else 16 if common.type.bits == 128 else 1)
     return Call(Function(definition.expression, common, tuple(arguments)), inputs, results, cost)

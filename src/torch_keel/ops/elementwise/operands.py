@@ -97,8 +97,19 @@ def _promote(op: OpOverload, functional: OpOverload, _default: Any, *sketches: A
     return element_of(common), [element_of(dtype) for dtype in dtypes]
 
 
+@functools.cache
+def _cpu_saturates_bounds() -> bool:
+    """PyTorch 2.16 takes a bound beyond an integer dtype as no bound. Earlier ones raise, or wrap it round."""
+    return inference.on_stand_ins(lambda: torch.zeros((), dtype=torch.uint8, device="cpu").clamp(min=-1).item() == 0)
+
+
 def checked(
-    op: OpOverload, values: Sequence[Any], place: int, common: k.Element, suspect: Callable[[Any], bool] | None
+    op: OpOverload,
+    values: Sequence[Any],
+    place: int,
+    common: k.Element,
+    suspect: Callable[[Any], bool] | None,
+    is_bound: bool = False,
 ) -> Any:
     """The number at a place. A rare one, such as one too large for the dtype, is tried on the CPU, which may raise."""
     sketches, dtype = [_sketch(value) for value in values], DTYPES[common]
@@ -117,6 +128,8 @@ def checked(
         if dtype is torch.bool:
             return bool(number)
         number = number if dtype.is_complex else number.real
+        if is_bound and not is_float and _cpu_saturates_bounds():
+            return min(max(number, low), high)
         return number if is_float or math.isfinite(number) else 0
 
     def check(number: Any) -> Any:
