@@ -85,6 +85,7 @@ def test_unfold_and_fold():
     same_as_cpu(F.unfold, image(2, 3, 9, 8), (3, 2), (2, 1), (1, 2), (2, 3))
     same_as_cpu(F.fold, image(12, 16), (5, 5), 2)
     same_as_cpu(torch.Tensor.unfold, image(3, 20, 2), 1, 7, 3)
+    same_as_cpu(torch.ops.aten.unfold_backward, torch.randn(1, 5, 4), [3, 12], 1, 4, 2)
 
 
 def test_uneven_max_pooling():

@@ -47,6 +47,9 @@ def unfold_backward(plan: Plan, grad: View, shape: list[int], dim: int, size: in
     out, axis, whole = plan.empty(shape, grad.element), wrap_axis(dim, len(shape)), shape or [1]
     outer, inner = math.prod(whole[:axis]), math.prod(whole[axis + 1 :])
     windows = (whole[axis] - size) // step + 1 if shape else 1
+    if grad.ndim == len(shape) + 1:  # the other axes broadcast, which a compiled istft relies on
+        spread = [shape[i] if n == 1 and i != axis else n for i, n in enumerate(grad.shape[:-1])]
+        grad = grad.expand((*spread, grad.shape[-1]))
     if grad.numel != outer * windows * inner * size:
         raise RuntimeError(f"unfold_backward: {list(grad.shape)} is not the shape of windows of {size} over {shape}")
     # As images of one row's length by `inner`, with a window of one along the second axis.
