@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from torch_keel import lang as k
 from torch_keel.kernels import attention as kernels
-from torch_keel.ops import registry
+from torch_keel.ops import registry, tensors
 from torch_keel.ops.generators import draw_key
 from torch_keel.ops.layouts import broadcast
 from torch_keel.ops.planning import operation, planned
@@ -38,14 +37,10 @@ def _suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causa
     return heads_fit and kept[2] == v[2] and torch._C._get_flash_sdp_enabled()
 
 
-def _is_unwatched(*tensors: Tensor | None) -> bool:
+def _is_unwatched(*given: Tensor | None) -> bool:
     """Whether no gradient, tracer or transform follows them, so that nothing needs saving or dispatching again."""
-    recording = torch.is_grad_enabled()
-    for x in tensors:
-        if x is not None and (type(x) is not Tensor or (recording and x.requires_grad) or x.is_neg()):
-            return False
-    watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    return not watched and forward_ad._current_level < 0
+    recorded = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in given)
+    return not recorded and tensors.are_plain(*given)
 
 
 @direct("scaled_dot_product_attention")
