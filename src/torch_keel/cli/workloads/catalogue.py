@@ -71,6 +71,11 @@ def bert(setup: Setup, half: bool = False) -> Step:
     return _classification(setup, (32, 30522, 128, 768, 12, 12), False, half)
 
 
+def lstm(setup: Setup) -> Step:
+    shape = setup.pick((70, 64, 650), (10, 4, 32))
+    return _training(setup, models.Recurrent(shape[-1]), torch.rand(shape), torch.rand(shape), half=False)
+
+
 def gpt2_decode(setup: Setup) -> Step:
     """Greedy decoding of 32 tokens after a prompt of 32, with each token read by the host as it comes."""
     vocabulary, half_length, width, heads, depth = setup.pick((50257, 32, 768, 12, 12), (1000, 4, 64, 4, 2))
@@ -151,6 +156,7 @@ WORKLOADS: dict[str, Callable[[Setup], Step]] = {
     "text_b32_half": partial(text, half=True),
     "bert_b32": bert,
     "bert_b32_half": partial(bert, half=True),
+    "lstm_b64": lstm,
     "gpt2_decode": gpt2_decode,
     "solve_1m_12": solve,
     "mm_f32_8192": partial(matmul, dtype=torch.float32),

@@ -71,6 +71,17 @@ class TextClassifier(nn.Module):
         return self.classes(self.pool(states[:, 0]))
 
 
+class Recurrent(nn.Module):
+    """Two LSTM layers, which give an output for each step of a sequence."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.layers = nn.LSTM(width, width, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layers(x)[0]  # type: ignore[no-any-return]
+
+
 class _DecoderBlock(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
