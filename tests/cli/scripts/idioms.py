@@ -17,6 +17,12 @@ def saved(value, save=torch.save):
     return io.BytesIO(file.getvalue())
 
 
+@torch.compile(backend="eager", fullgraph=True)
+def square(matrix, device_type):
+    with torch.autocast(device_type, enabled=device_type == "cuda" and torch.cuda.is_available()):
+        return matrix @ matrix.T
+
+
 x = torch.arange(4.0)
 placed = [
     x.cuda(),
@@ -61,7 +67,7 @@ assert isinstance(placed[0], torch.cuda.FloatTensor) and not x.is_cuda
 kind = placed[0].device.type
 assert kind == "cuda" and kind == "keel" and not kind != "cuda" and kind != "cpu" and x.device.type != "cuda"
 assert type(torch.load(saved(kind))) is str
-assert torch.compile(lambda y: y + (kind == "cuda"), backend="eager", fullgraph=True)(x).equal(x + 1)
+assert square(x[None].cuda(), kind).dtype == torch.float16 and square(x[None], "cpu").dtype == torch.float32
 with torch.autocast(kind):  # PyTorch would turn it off, if it took this for CUDA
     assert torch.is_autocast_enabled()
 

@@ -7,11 +7,14 @@ import codecs
 import ctypes
 import gc
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_keel.frontend import NAME, api
+from torch_keel.frontend.import_hook import when_imported
+from torch_keel.frontend.wrapping import around
 
 # These only pass the question on: Dynamo for the code that it traces, PackedSequence and torchrun for their callers.
 _GO_BETWEENS = ("torch._dynamo.variables", "torch.nn.utils.rnn", "torch.distributed.run")
@@ -19,8 +22,8 @@ _real_type = torch.device.type
 
 
 def _asker() -> str:
-    """The module of the caller's caller. Code that Dynamo traces has no frames, and is the program's."""
-    return "" if torch.compiler.is_dynamo_compiling() else sys._getframe(2).f_globals.get("__name__", "")
+    """The module of the caller's caller."""
+    return sys._getframe(2).f_globals.get("__name__", "")
 
 
 def _is_pytorch(module: str) -> bool:
@@ -70,7 +73,19 @@ def _type(device: torch.device) -> str:
     return _ALSO_CUDA if real == NAME and _asker().partition(".")[0] not in ("torch", "torch_keel") else real
 
 
+def _teach_dynamo(dynamo: Any) -> None:
+    """It cannot trace a subclass of ``str``, so a function that is handed ours is compiled for plain ``"cuda"``."""
+
+    @around(dynamo.variables.builder.VariableBuilder, "_wrap")
+    def _(original: Callable[..., Any], builder: Any, value: Any) -> Any:
+        if value is not _ALSO_CUDA:
+            return original(builder, value)
+        builder.install_guards(dynamo.guards.GuardBuilder.ID_MATCH)
+        return dynamo.variables.ConstantVariable.create("cuda")
+
+
 def install() -> None:
+    when_imported("torch._dynamo", _teach_dynamo)
     torch.cuda.is_available, torch.cuda.is_initialized = is_available, is_initialized
     torch.distributed.is_nccl_available = is_nccl_available
     torch.Tensor.is_cuda = property(_is_cuda)  # type: ignore[assignment]
