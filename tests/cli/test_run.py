@@ -32,7 +32,7 @@ def test_arguments_traceback_and_status_are_the_programs_own(tmp_path):
         "traceback.print_stack(file=sys.stdout)\n"
         "sys.exit(7)\n"
     )
-    for program in (["program.py"], ["-m", "program"]):
+    for program in (["program.py"], ["--", "program.py"], ["-m", "program"]):
         arguments = [*program, "--help", "-m", "--", "a b"]
         assert (
             keel("run", *arguments, cwd=tmp_path, status=7).stdout == python(*arguments, cwd=tmp_path, status=7).stdout

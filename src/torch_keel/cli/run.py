@@ -45,9 +45,10 @@ def _refuse(complaint: str) -> int:
 
 
 def main(args: argparse.Namespace) -> int:
-    if not args.program:
+    program = args.program[args.program[:1] == ["--"] :]
+    if not program:
         return _refuse("name a script, a command, or a module after -m")
-    name, *arguments = args.program
+    name, *arguments = program
     if not (launcher := _launcher(name, args.module)):
         return _refuse(f"there is no {'module' if args.module else 'file or command'} {name!r}")
     api.get_device_properties()  # without a device, the script would quietly choose the CPU

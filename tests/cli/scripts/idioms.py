@@ -1,5 +1,6 @@
 """The many ways in which scripts, old and new, ask for CUDA. Each must end on Keel."""
 
+import contextlib
 import io
 import subprocess
 import sys
@@ -67,6 +68,10 @@ assert isinstance(placed[0], torch.cuda.FloatTensor) and not x.is_cuda
 kind = placed[0].device.type
 assert kind == "cuda" and kind == "keel" and not kind != "cuda" and kind != "cpu" and x.device.type != "cuda"
 assert type(torch.load(saved(kind))) is str
+with contextlib.suppress(ModuleNotFoundError):
+    import yaml
+
+    assert yaml.safe_dump([kind]) == yaml.dump([kind]) == "- keel\n"
 assert square(x[None].cuda(), kind).dtype == torch.float16 and square(x[None], "cpu").dtype == torch.float32
 with torch.autocast(kind):  # PyTorch would turn it off, if it took this for CUDA
     assert torch.is_autocast_enabled()

@@ -84,7 +84,14 @@ def _teach_dynamo(dynamo: Any) -> None:
         return dynamo.variables.ConstantVariable.create("cuda")
 
 
+def _teach_yaml(yaml: Any) -> None:
+    """It goes by exact types, and scripts write their device into a record of the run."""
+    for writer in (yaml.representer.SafeRepresenter, yaml.representer.Representer):
+        writer.add_representer(_AlsoCuda, lambda dumper, _: dumper.represent_str(NAME))
+
+
 def install() -> None:
+    when_imported("yaml", _teach_yaml)
     when_imported("torch._dynamo", _teach_dynamo)
     torch.cuda.is_available, torch.cuda.is_initialized = is_available, is_initialized
     torch.distributed.is_nccl_available = is_nccl_available
