@@ -57,7 +57,7 @@ def plan_models(plan: Plan, element: k.Element) -> None:
         attention.backward(plan, [grad_q, *grads], above, out, sums, problem)
 
 
-def sources_of_the_tests() -> list[tuple]:
+def sources_of_the_tests(paths: list[str]) -> list[tuple]:
     import pytest
 
     seen, get = {}, programs.Programs.get
@@ -68,7 +68,7 @@ def sources_of_the_tests() -> list[tuple]:
         return program
 
     programs.Programs.get = noting
-    if pytest.main(["-q", "tests/ops", "--limits", "gpu"]):
+    if pytest.main(["-q", *paths, "--limits", "gpu"]):
         sys.exit("The op tests did not all pass, so some of their kernels may be missing.")
     programs.Programs.get = get
     # Matrix tiles are cut for one device's shapes, and these chips have none under this driver.
@@ -86,29 +86,38 @@ def build_for(chip: str, sources: list[tuple]) -> bool:
     picked = list(dict.fromkeys(step.program for step in plan.steps))
     counts = [driver.statistics(driver.pipeline(each.code, each.uses_subgroups, statistics=True)) for each in picked]
     spilling = [each.name for each, count in zip(picked, counts) if count["Spilled VGPRs"] or count["Scratch size"]]
-    failures = []
+    failures, foreign = [], 0
     for *source, lowering in sources:
         try:
             program = plan.programs.get(*source, Lowering(*lowering))
             driver.destroy_pipeline(driver.pipeline(program.code, program.uses_subgroups))
         except (DriverError, k.KernelError) as error:
-            failures.append(f"{source[0].__name__}: {error}")
+            # The tests' device has float atomics. For a chip without them, a planner picks another kernel.
+            if "this device has no atomic" in str(error):
+                foreign += 1
+            else:
+                failures.append(f"{source[0].__name__}: {error}")
     registers = max(count["VGPRs"] for count in counts)
     print(
         f"{chip}: {len(picked)} kernels of large models, at most {registers} registers, spilling: {spilling or 'none'}"
     )
     if sources:
-        print(f"  {len(sources) - len(failures)} of {len(sources)} test kernels build", *failures, sep="\n  ")
+        tried = len(sources) - foreign
+        print(f"  {tried - len(failures)} of {tried} test kernels build; {foreign} more need atomics that it lacks")
+        for failure in failures:
+            print(f"  {failure}")
     return not spilling and not failures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--tests", action="store_true", help="build the op tests' kernels too")
+    parser.add_argument(
+        "--tests", nargs="*", metavar="PATH", help="build these tests' kernels too (default: tests/ops)"
+    )
     args = parser.parse_args()
     if not (manifests := glob.glob("/usr/share/vulkan/icd.d/radeon_icd*.json")):
         sys.exit("RADV is missing: install mesa-vulkan-drivers")
-    sources = sources_of_the_tests() if args.tests else []
+    sources = [] if args.tests is None else sources_of_the_tests(args.tests or ["tests/ops"])
     os.environ["VK_DRIVER_FILES"] = os.pathsep.join(manifests)  # the loader skips one for another architecture
     results = [build_for(chip, sources) for chip in CHIPS]
     sys.exit(not all(results))

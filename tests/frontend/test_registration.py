@@ -17,7 +17,7 @@ with pytest.raises(torch.keel.DeviceUnavailableError, match="(?i)install"):
 
 OPENS_NOTHING = """
 import sys, torch, torch_keel
-assert not {"vulkan", "torch._dynamo"} & set(sys.modules)
+assert not {"vulkan", "torch._dynamo", "psutil", "platformdirs"} & set(sys.modules)
 from torch_keel.frontend.patches import current_index, pinned_factories
 assert not any(patch.install.cache_info().currsize for patch in (current_index, pinned_factories))  # they slow the CPU
 torch.manual_seed(0)

@@ -15,6 +15,9 @@ def register() -> None:
     try:
         _register()
     finally:
+        if not gc.get_freeze_count():  # these two move them all to the oldest generation without a look at any
+            gc.freeze()
+            gc.unfreeze()
         if collecting:
             gc.enable()
 

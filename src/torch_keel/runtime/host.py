@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import psutil
-
 _MOST_MARGIN = 2**31
 # A container's limit and its use, under the two versions of control groups.
 _GROUPS = [
@@ -26,6 +24,8 @@ def _container() -> tuple[int, int] | None:
 
 def spare_ram(taken: int) -> int:
     """`taken` is what Keel has reserved: the system does not count the part that nothing has touched yet."""
+    import psutil  # late, to keep Keel's own import short
+
     ram = psutil.virtual_memory()
     total, available = ram.total, ram.available
     if container := _container():

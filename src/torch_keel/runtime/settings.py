@@ -8,8 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 
 def _choice(*valid: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
@@ -42,6 +40,8 @@ def _names(value: Any) -> tuple[str, ...] | None:
 
 
 def _folder(value: Any) -> Path:
+    import platformdirs  # late, to keep Keel's own import short
+
     return Path(value).expanduser() if value else platformdirs.user_cache_path("keel", appauthor=False)
 
 
