@@ -17,7 +17,7 @@ with pytest.raises(torch.keel.DeviceUnavailableError, match="(?i)install"):
 
 OPENS_NOTHING = """
 import sys, torch, torch_keel
-assert not {"vulkan", "torch._dynamo", "psutil", "platformdirs"} & set(sys.modules)
+assert not {"vulkan", "torch._dynamo", "psutil", "platformdirs", "torch_keel.ops.matmul"} & set(sys.modules)
 from torch_keel.frontend.patches import current_index, pinned_factories
 assert not any(patch.install.cache_info().currsize for patch in (current_index, pinned_factories))  # they slow the CPU
 torch.manual_seed(0)
@@ -38,6 +38,18 @@ def test_without_a_driver_the_cpu_works_and_first_use_says_why(tmp_path):
 def test_importing_opens_nothing_and_checkpoints_open_without_keel(tmp_path):
     python("-c", OPENS_NOTHING, tmp_path / "saved.pt")
     python("-c", WITHOUT_KEEL, tmp_path / "saved.pt")
+
+
+@pytest.mark.parametrize(
+    "first_use",
+    [
+        "torch.kaiser_window(3, device='keel').cpu().allclose(torch.kaiser_window(3))",
+        "torch.ops.aten.ones([2], device=torch.device('keel')).sum() == 2",
+        "sum(ThreadPoolExecutor(4).map(lambda n: torch.ones(n).to('keel').sum().item(), range(4))) == 6",
+    ],
+)
+def test_the_ops_are_loaded_by_any_first_use(first_use):
+    python("-c", f"import torch, torch_keel; from concurrent.futures import ThreadPoolExecutor; assert {first_use}")
 
 
 def test_an_unfit_pytorch_is_refused(monkeypatch):

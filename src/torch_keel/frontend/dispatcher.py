@@ -16,7 +16,7 @@ def _library(namespace: str) -> torch.library.Library:
     return _libraries[-1]
 
 
-def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """At a graph break, Dynamo would try to compile a kernel's own Python, and all that it calls."""
     if hasattr(kernel, "__code__"):
         skip = eval_frame._FrameAction.SKIP
@@ -33,12 +33,12 @@ def implement(
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for key in keys:
             for name, kernel in kernels.items():
-                library.impl(name, _untraced(kernel), key, with_keyset=with_keyset)
+                library.impl(name, untraced(kernel), key, with_keyset=with_keyset)
 
 
 def catch_all(kernel: Callable[..., Any], key: str) -> None:
     """Registers what runs, as ``kernel(op, *args, **kwargs)``, for an op with no kernel of its own on the key."""
-    _library("_").fallback(_untraced(kernel), key)
+    _library("_").fallback(untraced(kernel), key)
 
 
 def overload(name: str, namespace: str = "aten") -> torch._ops.OpOverload:

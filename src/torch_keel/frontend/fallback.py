@@ -12,6 +12,7 @@ import torch
 from torch._ops import OpOverload
 
 from torch_keel.frontend import NAME, names
+from torch_keel.frontend.loading import load_ops
 from torch_keel.frontend.mirror import ONLY_DENSE, Mirror, tensors_in
 from torch_keel.ops import generators, registry, routes
 from torch_keel.runtime.settings import settings
@@ -37,7 +38,8 @@ def fallbacks(reset: bool = False) -> dict[str, int]:
 
 def catch_all(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Runs an op that has no kernel registered under its own name."""
-    kernel = registry.LATE_KERNELS.get(op.name()) or routes.route(op)
+    load_ops()  # the first op of all arrives here
+    kernel = registry.LATE_KERNELS.get(op.name()) or routes.registered(op) or routes.route(op)
     if kernel is not None:
         return kernel(*args, **kwargs)
     return run_on_cpu(op, args, kwargs, "Keel has no kernel for it")

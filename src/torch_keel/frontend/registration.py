@@ -39,8 +39,6 @@ def _register() -> None:
     sys.modules[f"torch.{NAME}.amp"] = api.amp
     torch.utils.generate_methods_for_privateuse1_backend()
 
-    dispatcher.implement(registry.KERNELS, "PrivateUse1")
-    dispatcher.implement(registry.AUTOGRAD_KERNELS, "AutogradPrivateUse1")
     dispatcher.catch_all(fallback.catch_all, "PrivateUse1")
     for layout in ("Sparse", "SparseCsr", "Quantized", "NestedTensor"):
         dispatcher.catch_all(fallback.refuse_layout, f"{layout}PrivateUse1")

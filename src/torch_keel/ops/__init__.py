@@ -1,7 +1,10 @@
-"""ATen ops as plans, a file for each family. Internal. Importing this fills the tables in `registry`."""
+"""ATen ops as plans, a file for each family. Internal."""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+
+def import_all() -> None:
+    """Fills the tables in `registry`."""
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        importlib.import_module(module.name)

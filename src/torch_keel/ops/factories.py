@@ -85,8 +85,10 @@ def closed_range(start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Tensor:
     return torch.arange(start, stop, step, out=out)
 
 
-@direct("kaiser_window.beta")
-def kaiser_window(length: int, periodic: bool, beta: float, *, dtype: Any = None, **options: Any) -> Tensor:
+@direct("kaiser_window", "kaiser_window.periodic", "kaiser_window.beta")
+def kaiser_window(
+    length: int, periodic: bool = True, beta: float = 12.0, *, dtype: Any = None, **options: Any
+) -> Tensor:
     dtype = dtype or torch.get_default_dtype()
     if length < 0 or not dtype.is_floating_point:
         raise RuntimeError(

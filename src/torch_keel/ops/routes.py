@@ -27,7 +27,7 @@ _MOST_NESTING = 3
 _thread = threading.local()
 
 
-def _registered(op: OpOverload) -> Kernel | None:
+def registered(op: OpOverload) -> Kernel | None:
     return registry.KERNELS.get(op.name().removeprefix("aten::"))
 
 
@@ -126,9 +126,9 @@ def route(op: OpOverload) -> Kernel | None:
     functional = _functional_form(op)
     if functional is None:
         in_place = None if op._schema.is_mutable else _form(op, f"{op._opname}_")
-        if in_place is not None and (kernel := _registered(in_place)):
+        if in_place is not None and (kernel := registered(in_place)):
             return _on_a_copy(kernel)
-    elif kernel := _registered(functional) or route(functional):
+    elif kernel := registered(functional) or route(functional):
         return _with_out(op, functional, kernel) if _outs(op) else _in_place(op, kernel)
 
     from torch._decomp import decomposition_table

@@ -42,6 +42,7 @@ from torch_keel.frontend.api.selection import (
 from torch_keel.frontend.api.streams import Event, Stream, current_stream, default_stream, set_stream, stream
 from torch_keel.frontend.cuda.emulation import emulate_cuda
 from torch_keel.frontend.fallback import fallbacks
+from torch_keel.frontend.loading import load_ops as _lazy_init  # noqa: F401
 from torch_keel.runtime import devices as _devices
 from torch_keel.runtime.errors import DeviceLostError, DeviceUnavailableError
 
@@ -93,7 +94,7 @@ __all__ = [
     "synchronize",
 ]
 
-# PyTorch looks for these two by name. Without the first, activation checkpointing does not save the device's random
-# state, and dropout gives wrong gradients.
+# PyTorch looks for `_lazy_init` and these two by name. Without `_initialized`, activation checkpointing does not save
+# the device's random state, and dropout gives wrong gradients.
 _initialized = True
 _is_in_bad_fork = _devices.in_bad_fork

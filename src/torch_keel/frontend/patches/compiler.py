@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_keel.frontend import NAME, api, names
+from torch_keel.frontend import NAME, api, loading, names
 from torch_keel.frontend.import_hook import when_imported
 from torch_keel.frontend.patches.generator import Generator
 from torch_keel.frontend.wrapping import around
@@ -18,6 +18,7 @@ _NOT_TRACED = ("frontend.api", "frontend.guard", "ops", "kernels", "runtime", "l
 
 
 def _backend(module: Any, examples: Any, **options: Any) -> Any:
+    loading.load_ops()
     from torch_keel.compile.backend import keel
 
     return keel(module, examples, **options)

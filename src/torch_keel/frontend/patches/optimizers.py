@@ -4,6 +4,7 @@ Here they make one. That is what ``fused=True`` does, but it keeps the step coun
 ``state_dict``. Only float32 takes this way: halves are rounded after each pass, and would give other results.
 """
 
+import functools
 import importlib
 from typing import Any
 
@@ -11,9 +12,14 @@ import torch
 from torch import Tensor
 
 from torch_keel.frontend.wrapping import around
-from torch_keel.ops import optimizers, tensors
+from torch_keel.ops import tensors
 
 _PLAIN = {Tensor, torch.nn.Parameter}
+
+
+@functools.cache
+def _steps() -> Any:
+    return importlib.import_module("torch_keel.ops.optimizers")  # not before the device is used
 
 
 def _suits(parameters: list[Tensor], gradients: list[Tensor], options: dict[str, Any]) -> bool:
@@ -41,7 +47,7 @@ def _adam(original: Any, *args: Any, **options: Any) -> None:
     *states, counters = args
     torch._foreach_add_(counters, torch.ones((), device="cpu"), alpha=1.0)
     steps = [float(counter.item()) for counter in counters]
-    optimizers.adam_step(
+    _steps().adam_step(
         *states,
         steps if len(set(steps)) > 1 else steps[0],
         **_numbers(options, "lr", "beta1", "beta2", "eps", "weight_decay"),
@@ -56,7 +62,7 @@ def _sgd(original: Any, *args: Any, **options: Any) -> None:
     is_ready = len(args) == 3 and (not options["momentum"] or all(x is not None for x in args[2]))
     if not is_ready or not _suits(args[0], args[1], options):
         return original(*args, **options)
-    optimizers.sgd_step(
+    _steps().sgd_step(
         *args[:2],
         args[2] if options["momentum"] else [],
         **_numbers(options, "lr", "momentum", "dampening", "weight_decay"),
