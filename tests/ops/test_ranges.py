@@ -35,3 +35,10 @@ def test_out_keeps_a_shape_that_fits():
 def test_bad_ranges(numbers):
     with pytest.raises(RuntimeError, match="arange"):
         torch.arange(*numbers, device="keel")
+
+
+@pytest.mark.parametrize("numbers", [(0, 3.1), (0.7, 5, 1.5), (-1.5, 2.5, 1.0), (5, 0.5, -1.5), (0.0, 4.0, 2.0)])
+def test_fractions_make_as_many_integers_as_on_the_cpu(numbers):
+    assert (
+        torch.arange(*numbers, dtype=torch.int64, device="keel").cpu().equal(torch.arange(*numbers, dtype=torch.int64))
+    )

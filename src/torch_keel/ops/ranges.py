@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from torch_keel import lang as k
 from torch_keel.kernels.runs import generate_runs
+from torch_keel.ops import inference
 from torch_keel.ops.dtypes import element_of
 from torch_keel.ops.planning import operation
 from torch_keel.ops.registry import direct
@@ -37,6 +39,12 @@ def _plan_arange(plan: Plan, count: int, start: Any, step: Any, scales: Any, *, 
 _arange = operation(_plan_arange, "arange.planned", late=("start", "step", "scales"))
 
 
+@functools.cache
+def _cpu_counts_by_fractions() -> bool:
+    """For int64, PyTorch 2.16 does. Earlier ones first make integers of the bounds and the step."""
+    return bool(inference.on_stand_ins(lambda: len(torch.arange(0.5, dtype=torch.int64, device="cpu"))))
+
+
 def _count(start: Any, end: Any, step: Any, dtype: torch.dtype) -> int:
     if not (step > 0 or step < 0):
         raise RuntimeError("arange: step must be nonzero")
@@ -44,7 +52,7 @@ def _count(start: Any, end: Any, step: Any, dtype: torch.dtype) -> int:
         raise RuntimeError(f"arange: unsupported range: {start} -> {end}")
     if end < start if step > 0 else end > start:
         raise RuntimeError("arange: upper bound and lower bound inconsistent with step sign")
-    if dtype is not torch.int64:
+    if dtype is not torch.int64 or (any(x % 1 for x in (start, end, step)) and _cpu_counts_by_fractions()):
         count = (float(end) - start) / step
     elif abs(step) >= 1:
         count = -((int(start) - int(end)) // int(step))
