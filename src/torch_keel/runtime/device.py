@@ -185,15 +185,16 @@ class Device:
                 self._warn_of_spill()
 
     def _collect(self, link: Connection) -> None:
-        dead, journal = self.dead, self._journal
+        dead, freed = self.dead, []
         while dead:
             number = dead.popleft().number
             storage = by_number.pop(number)
             storage.lease = None
             spare_numbers.append(number)
             link.free(storage)
-            if journal:
-                journal.note("free", storage)
+            freed.append(storage)
+        if self._journal:
+            self._journal.note("free", *freed)
 
     def _journalled(self, link: Connection, action: Callable[..., Any], args: Any, event: str | None) -> Any:
         if not settings.recover:

@@ -42,7 +42,7 @@ class Journal:
         return number
 
     def note(self, event: str, *args: Any) -> None:
-        """Takes a method of Connection, and its arguments."""
+        """Takes a method of Connection, and its arguments. A call of "free" may have many storages."""
         numbers = self._numbers
         if event == "run":
             plan, storages, offsets, late = args
@@ -53,8 +53,9 @@ class Journal:
             ]
             self.events.append((event, id(plan), (*given, *made), tuple(offsets), tuple(late)))
         elif event == "free":
-            self.events.append((event, numbers.get(args[0]) or self._old(args[0])))
-            del numbers[args[0]]
+            self.events.append((event, *[numbers.get(each) or self._old(each) for each in args]))
+            for storage in args:
+                del numbers[storage]
         elif event == "place":
             self.events.append((event, self._new(args[0]), args[0].nbytes))
         else:
@@ -75,7 +76,7 @@ class Journal:
                 given += map(made, numbers[plan.operands :], plan.allocations)
                 yield position, event, (plan, given, list(offsets), late)
             elif event == "free":
-                yield position, event, (storages.pop(first),)
+                yield from ((position, event, (storages.pop(number),)) for number in (first, *rest))
             else:
                 yield position, event, (made(first, *rest),) if event == "place" else (storages[first], *rest)
 
