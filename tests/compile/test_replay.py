@@ -27,6 +27,7 @@ def seconds(monkeypatch):
 def warm(run):
     run()
     run()
+    torch.keel.synchronize()
 
 
 @pytest.fixture

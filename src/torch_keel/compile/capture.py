@@ -150,7 +150,5 @@ class Capture:
                 return k.Late(sources[number.source], number.kind, number.change)
             return number.change(late[number.source]) if number.change else late[number.source]
 
-        for step in plan.steps:  # a bad number raises now
-            for _, source, convert in step.block.late:
-                convert(late[source])
+        plan.check(late)
         self.jobs += jobs_of(plan, self._ops, lambda tree: mapped(tree, on_view, on_late))

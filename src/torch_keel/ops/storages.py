@@ -59,10 +59,11 @@ def resize_storage(handle: torch.UntypedStorage, nbytes: int) -> None:
     number = handle.data_ptr() >> tensors.OFFSET_BITS
     old = by_number[number]
     device, size = old.device, max(nbytes, old.nbytes)
-    if nbytes and size == old.nbytes and old.blocks:
+    keeps_data = nbytes and device.has_memory(old)
+    if keeps_data and size == old.nbytes:
         return
     new = device.allocate(size) if nbytes else Storage(device, old.nbytes)
-    if nbytes and old.blocks:
+    if keeps_data:
         plan = device.plan("resize_")
         copy(plan, *[plan.operand(k.uint8, (old.nbytes,), (1,)) for _ in range(2)])
         device.run(plan, [new, old], [0, 0])

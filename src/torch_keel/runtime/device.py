@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from torch_keel.runtime import disk_cache, errors, interrupts, transfers
+from torch_keel.runtime.backlog import Backlog, Call
 from torch_keel.runtime.batch import Span
 from torch_keel.runtime.connection import Connection
 from torch_keel.runtime.errors import DeviceLostError, DeviceUnavailableError, in_units
@@ -22,13 +23,15 @@ from torch_keel.runtime.memory import NoRoomError
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.programs import Programs
 from torch_keel.runtime.settings import settings
-from torch_keel.runtime.storage import Lease, Storage, by_number, spare_numbers
+from torch_keel.runtime.storage import Cause, Lease, Storage, by_number, spare_numbers
 from torch_keel.runtime.stream import Moment
 from torch_keel.runtime.transfers import Range
 from torch_keel.runtime.tuning import Tuner
 from torch_keel.vulkan.adapter import Adapter
 from torch_keel.vulkan.driver import Driver
 from torch_keel.vulkan.errors import DriverError
+
+_MOST_KEPT = 2**26  # bytes of an upload that is copied, so that it can wait in the backlog
 
 
 class Mark:
@@ -74,6 +77,7 @@ class Device:
         self._profile: list[Span] | None = None
         self._warned_of_spill = False
         self._tuner = Tuner(self)
+        self._backlog = Backlog(self.programs, self._perform, self._spoil)
         interrupts.locks.append(self.lock)
         interrupts.install()
         self.nothing = self.allocate(0)  # stands for every empty tensor
@@ -89,7 +93,7 @@ class Device:
             due = None
             with self.lock:  # as `attempt` does, but only a submission can lose the device
                 link, journal = self._link, self._journal
-                usual = not self.capture and (journal or not settings.recover)
+                usual = not (self.capture or self._backlog.busy) and (journal or not settings.recover)
                 if usual and link and plan.shortcut_era == link.stream.era:
                     if self.dead:
                         self._collect(link)
@@ -114,10 +118,14 @@ class Device:
         """Frees a storage that has no lease."""
         self.attempt("free", _free, storage, event="free")
 
+    def has_memory(self, storage: Storage) -> bool:
+        with self.lock:
+            return bool(storage.blocks) or storage in self._backlog.promised
+
     def upload(self, storage: Storage, offset: int, address: int, nbytes: int) -> None:
         if not nbytes:
             return
-        if not settings.recover:
+        if not settings.recover and not (self._backlog.busy and nbytes <= _MOST_KEPT):
             self.attempt("copy_", Connection.upload, Range(storage, offset, address, nbytes))
             return
         data = (ctypes.c_char * nbytes)()
@@ -163,38 +171,71 @@ class Device:
         """Calls `action(connection, *args)` under the lock, again after each recovery. An `event` is journalled."""
         try:
             with self.lock:
-                if self.capture and name != "autotune":
-                    return self.capture(event, *args)
-                while True:
-                    try:
-                        link = self._link or self._connect()
-                        if self.dead:
-                            self._collect(link)
-                        if self._journal or settings.recover:
-                            return self._journalled(link, action, args, event)
-                        return action(link, *args)
-                    except DriverError as error:
-                        # Whatever fails while recording or submitting takes recorded work with it.
-                        self._lose(name, error)
-                    except NoRoomError as error:
-                        self._out_of_memory(name, error.args[0])
+                if name != "autotune":  # which has memory of its own
+                    if self.capture:
+                        return self.capture(event, *args)
+                    if (event == "run" or self._backlog.busy) and self._postpone(name, action, args, event):
+                        return None
+                return self._perform(name, action, args, event)
         finally:
             if interrupts.pending:
                 interrupts.deliver()
             if "host_slabs" in self._counts and not self._warned_of_spill:
                 self._warn_of_spill()
 
-    def _collect(self, link: Connection) -> None:
-        dead, freed = self.dead, []
+    def _postpone(self, name: str, action: Callable[..., Any], args: Any, event: str | None) -> bool:
+        """Leaves a call in the backlog, or else empties that."""
+        backlog, link = self._backlog, self._link
+        if event == "run" and link and args[0].era != link.stream.era and self._profile is None:
+            backlog.open_for(args[0], link)
+        if not backlog.busy:
+            return False
+        for storage in self._reap():
+            backlog.add(Call("free", _free, (storage,), "free"))
+        waits = backlog.add(Call(name, action, args, event))
+        backlog.advance(wait=not waits)
+        return waits
+
+    def _perform(self, name: str, action: Callable[..., Any], args: Any, event: str | None) -> Any:
+        while True:
+            try:
+                link = self._link or self._connect()
+                if self.dead and not self._backlog.busy:
+                    self._collect(link)
+                if self._journal or settings.recover:
+                    return self._journalled(link, action, args, event)
+                return action(link, *args)
+            except DriverError as error:
+                # Whatever fails while recording or submitting takes recorded work with it.
+                self._lose(name, error)
+            except NoRoomError as error:
+                self._out_of_memory(name, error.args[0])
+
+    def _reap(self) -> list[Storage]:
+        dead, found = self.dead, []
         while dead:
             number = dead.popleft().number
             storage = by_number.pop(number)
             storage.lease = None
             spare_numbers.append(number)
+            found.append(storage)
+        return found
+
+    def _collect(self, link: Connection) -> None:
+        freed = self._reap()
+        for storage in freed:
             link.free(storage)
-            freed.append(storage)
         if self._journal:
             self._journal.note("free", *freed)
+
+    def _spoil(self, storages: Sequence[Storage], cause: Cause) -> None:
+        def spoil(link: Connection) -> None:
+            link.stream.synchronize()  # earlier work must not take the cause for its own
+            for storage in storages:
+                self._faults.spoil(storage, cause)
+            self._journal = self._journal and link.snapshot()
+
+        self._perform("synchronize", spoil, (), None)
 
     def _journalled(self, link: Connection, action: Callable[..., Any], args: Any, event: str | None) -> Any:
         if not settings.recover:
@@ -246,8 +287,9 @@ class Device:
         if retry:
             warnings.warn(message, stacklevel=2)
             return
-        self._journal = None
-        for storage in (*lost, *(each for each in list(by_number.values()) if each.device is self)):
+        self._journal, promised = None, list(self._backlog.promised)
+        self._backlog.clear()
+        for storage in (*lost, *promised, *(each for each in list(by_number.values()) if each.device is self)):
             self._faults.spoil(storage, (DeviceLostError, message))
         raise DeviceLostError(message) from None
 

@@ -217,6 +217,13 @@ class Plan:
                 reach[view.slot] = max(reach[view.slot], view.offset + view.span)
         return reach[: self.operands]
 
+    def check(self, late: Sequence[Any]) -> None:
+        """Raises now for a late number that a run could not convert."""
+        for step in self.steps:
+            for block in (step.block, *(table for _, table in step.block.tables)):
+                for _, source, convert in block.late:
+                    convert(late[source])
+
     def overwrote(self, view: View) -> None:
         """Says that the last launch wrote every element, which mends a storage that was spoiled or lost."""
         if view.slot < self.operands and view.is_dense:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections import OrderedDict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from torch_keel.lang.kernel import Kernel, Traced, trace_kernel
@@ -15,6 +14,7 @@ from torch_keel.runtime.limits import Limits
 from torch_keel.vulkan.driver import Driver
 from torch_keel.vulkan.errors import DriverError, DriverLostError
 
+_compilers = ThreadPoolExecutor(thread_name_prefix="keel-compile")  # it starts no thread until it is used
 observers: list[Callable[[Program], None]] = []  # told of each new program, so that tools can check them all
 
 
@@ -38,6 +38,7 @@ class Programs:
         self._by_source: OrderedDict[Any, Program] = OrderedDict()
         self._by_code: OrderedDict[Any, Program] = OrderedDict()
         self._built: list[Program] = []
+        self._jobs: dict[Program, Future[Any]] = {}
         self.unsaved = False
 
     def get(self, kernel: Kernel, signature: Any, options: dict[str, Any], size: int, lowering: Lowering) -> Program:
@@ -63,19 +64,33 @@ class Programs:
     def full(self) -> bool:
         return len(self._built) >= self._limits.most_programs
 
+    def start(self, programs: list[Program], driver: Driver) -> bool:
+        """Has other threads compile those with no pipeline. True if there are any, and all are under way."""
+        missing = [program for program in programs if program.pipeline is None]
+        # A software driver compiles at the first run.
+        if self._limits.target.emulated or len(self._built) + len(self._jobs) >= self._limits.most_programs:
+            return False
+        for program in missing:
+            if program not in self._jobs:
+                try:
+                    self._jobs[program] = _compilers.submit(driver.pipeline, program.code, program.uses_subgroups)
+                except RuntimeError:  # a pool takes no work at exit
+                    return False
+        return bool(missing)
+
+    def are_ready(self, programs: Iterable[Program]) -> bool:
+        return all(job.done() for job in map(self._jobs.get, programs) if job)
+
     def build(self, programs: list[Program], driver: Driver) -> None:
-        # A software driver compiles at the first run, and a pool takes no work at exit.
-        if len(programs) < 2 or self._limits.target.emulated or not threading.main_thread().is_alive():
-            for program in programs:
-                self._build(program, driver)
-            return
-        with ThreadPoolExecutor(thread_name_prefix="keel-compile") as pool:
-            for job in [pool.submit(self._build, program, driver) for program in programs]:
-                job.result()
+        if len(programs) > 1:
+            self.start(programs, driver)
+        for program in programs:
+            self._build(program, driver)
 
     def _build(self, program: Program, driver: Driver) -> None:
+        job = self._jobs.pop(program, None)
         try:
-            program.pipeline = driver.pipeline(program.code, program.uses_subgroups)
+            program.pipeline = job.result() if job else driver.pipeline(program.code, program.uses_subgroups)
         except DriverLostError:
             raise
         except DriverError as error:
@@ -84,7 +99,10 @@ class Programs:
         self._built.append(program)
 
     def drop_pipelines(self, driver: Driver | None) -> None:
-        """The older half, with the device idle; or all of them, once their driver is gone."""
+        """The older half, with the device idle; or all of them, before their driver is closed."""
+        if not driver:
+            wait(self._jobs.values())  # it must not be closed under them
+            self._jobs.clear()
         count = (len(self._built) + 1) // 2 if driver else len(self._built)
         for program in self._built[:count]:
             if driver:
