@@ -21,7 +21,7 @@ OFFSET_BITS = 38
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
 
 errors.out_of_memory = torch.OutOfMemoryError
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = frozenset((Tensor, torch.nn.Parameter))
 _construct: Any = torch._C._construct_storage_from_data_pointer
 _in_inference_mode = torch.is_inference_mode_enabled
 _templates: dict[tuple[int, torch.dtype, bool], Tensor] = {}
@@ -52,10 +52,13 @@ def is_ours(tensor: Tensor) -> bool:
 def are_plain(*given: Tensor | None) -> bool:
     """Whether an op may go its own way with these. Tracers, transforms and subclasses know only PyTorch's formulas."""
     for x in given:
-        if x is not None and (type(x) not in _PLAIN or x.is_neg()):
+        if x is not None and (type(x) not in PLAIN or x.is_neg()):
             return False
-    watched = torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active()
-    return not watched and forward_ad._current_level < 0
+    return not are_watched() and forward_ad._current_level < 0
+
+
+def are_watched() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
 
 
 class _Seed(Tensor):

@@ -83,9 +83,9 @@ class Memory:
 
     # Placing and freeing
 
-    def recent(self, size: int) -> dict[int, list[Block]]:
-        """The GPU's recently freed blocks by size, where one of this size would be."""
-        return (self._small if size <= _SMALL else self._large).recent
+    def pool(self, size: int) -> Pool:
+        """The GPU's pool for blocks of this size."""
+        return self._small if size <= _SMALL else self._large
 
     def is_reused_as_it_is(self, nbytes: int) -> bool:
         return block_size(nbytes) <= self._largest and not self._checked
@@ -93,7 +93,7 @@ class Memory:
     def place(self, storage: Storage, busy: Sequence[Storage] = ()) -> None:
         """Gives a storage memory, moving others if need be; the `busy` ones last."""
         size = block_size(storage.nbytes)
-        recent = self.recent(size).get(size)
+        recent = self.pool(size).recent.get(size)
         if recent and size <= self._largest:
             block = recent.pop()
             block.owner, storage.blocks, storage.address = storage, [block], block.address

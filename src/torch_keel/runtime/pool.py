@@ -60,6 +60,18 @@ class Pool:
             return recent.pop()
         if settle and self.recent and (not self._free or self._free[-1][0] < size):
             self.settle()
+        return self._cut(size)
+
+    def stock(self, size: int, count: int) -> list[Block] | None:
+        """The recently freed blocks of a size, made up to a count from free space. None if there is too little."""
+        blocks = self.recent[size]
+        while len(blocks) < count:
+            if (block := self._cut(size)) is None:
+                return None
+            blocks.append(block)
+        return blocks
+
+    def _cut(self, size: int) -> Block | None:
         at = bisect_left(self._free, (size,))
         if at == len(self._free):
             return None

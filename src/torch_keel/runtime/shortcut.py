@@ -74,14 +74,18 @@ class _Writer:
                 lines.append(f"late{number}_{place} = {self._constant(convert)}(late[{source}])")
 
     def allocate(self, memory: Memory, nothing: Storage) -> None:
-        """Takes blocks that were freed just now. Scratch is only borrowed, and `nothing` stands in its slots."""
+        """Takes blocks that are at hand. Scratch is only borrowed, and `nothing` stands in its slots."""
         plan, lines, constant = self._plan, self._lines, self._constant
         sizes = {slot: block_size(nbytes) for slot, nbytes in enumerate(plan.allocations, plan.operands)}
         lists: dict[int, str] = {}
         for size, count in Counter(sizes.values()).items():
             lists[size] = name = f"recent{len(lists)}"
-            lines.append(f"{name} = {constant(memory.recent(size).get)}({constant(size)})")
-            lines.append(f"if not {name}{f' or len({name}) < {count}' * (count > 1)}: return None")
+            pool, key = memory.pool(size), constant(size)
+            lines += [
+                f"{name} = {constant(pool.recent.get)}({key})",
+                f"if not {name}{f' or len({name}) < {count}' * (count > 1)}:",
+                f" if not ({name} := {constant(pool.stock)}({key}, {count})): return None",
+            ]
         self._scratch = set(plan.scratch)
         kept = [slot for slot in sizes if slot not in self._scratch]
         for slot in kept:

@@ -14,8 +14,6 @@ from torch import Tensor
 from torch_keel.frontend.wrapping import around
 from torch_keel.ops import tensors
 
-_PLAIN = {Tensor, torch.nn.Parameter}
-
 
 @functools.cache
 def _steps() -> Any:
@@ -25,13 +23,13 @@ def _steps() -> Any:
 def _suits(parameters: list[Tensor], gradients: list[Tensor], options: dict[str, Any]) -> bool:
     if torch.compiler.is_compiling() or not parameters or not tensors.is_ours(parameters[0]):
         return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active() or torch.is_grad_enabled():
+    if tensors.are_watched() or torch.is_grad_enabled():
         return False
     if any(options.get(name) for name in ("capturable", "differentiable", "has_sparse_grad")):
         return False
     return (
         all(isinstance(x, int | float | None) for x in options.values())
-        and _PLAIN.issuperset(map(type, parameters + gradients))
+        and tensors.PLAIN.issuperset(map(type, parameters + gradients))
         and {x.dtype for x in parameters} == {torch.float32}
         and len({x.device for x in parameters}) == 1
     )
