@@ -120,12 +120,16 @@ def apply(op: OpOverload, plan: Plan, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def overloads(packet: str) -> Iterator[tuple[str, OpOverload]]:
-    """Those that reach a device and have no `out`. A kernel for one that is composite would hide it from autograd."""
+    """Those that reach a device and have no `out`.
+
+    A kernel for one that is composite would hide it from autograd, unless the CPU has a kernel for it too.
+    """
     for overload in getattr(getattr(torch.ops.aten, packet, None), "overloads", list)():
         name = packet if overload == "default" else f"{packet}.{overload}"
         op = registry.find(name)
         if op and torch._C._dispatch_has_kernel(op.name()) and not any(each.is_out for each in op._schema.arguments):
-            if not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            has, keys = op.has_kernel_for_dispatch_key, torch._C.DispatchKey
+            if has(keys.CPU) or not has(keys.CompositeImplicitAutograd):
                 yield name, op
 
 
