@@ -33,13 +33,12 @@ def plan_models(plan: Plan, element: k.Element) -> None:
     for m, n, depth in [(8192, 8192, 8192), (4096, 768, 3072), (32, 1000, 2048), (1, 3072, 768), (333, 777, 555)]:
         matmul(plan, new(m, n), new(m, depth), new(n, depth).transpose(), addend=new(n))
         matmul(plan, new(m, n), new(depth, m).transpose(), new(depth, n))
-    layers = [(3, 64, 224, 7, 2), (1, 32, 256, 3, 1), (64, 64, 56, 3, 1), (128, 128, 56, 3, 2), (256, 1024, 14, 1, 1)]
-    for taken, made, side, taps, stride in layers:
-        x, y = new(64, 1, taken, side, side), new(64, 1, made, side // stride, side // stride)
-        weight, window = (
-            new(1, made, taken, taps, taps),
-            convolution.Window(*[(n, n) for n in (taps, stride, taps // 2, 1)]),
-        )
+    dense = [(3, 64, 224, 7, 2), (1, 32, 256, 3, 1), (64, 64, 56, 3, 1), (128, 128, 56, 3, 2), (256, 1024, 14, 1, 1)]
+    thin = [(1, 64, 3, 128, 7, 1), (1, 128, 4, 64, 3, 1), *((96, 1, 1, 56, taps, 1) for taps in (3, 5, 7))]
+    for groups, taken, made, side, taps, stride in [(1, *layer) for layer in dense] + thin:
+        x, y = new(64, groups, taken, side, side), new(64, groups, made, side // stride, side // stride)
+        weight = new(groups, made, taken, taps, taps)
+        window = convolution.Window(*[(n, n) for n in (taps, stride, taps // 2, 1)])
         convolution.forward(plan, y, x, weight, None, window)
         convolution.input_gradient(plan, x, y, weight, None, window)
         convolution.weight_gradient(plan, weight, y, x, window)

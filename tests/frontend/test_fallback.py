@@ -46,6 +46,16 @@ def test_an_op_that_the_cpu_lacks_too():
         only_cuda(torch.ones(1).to("keel"))
 
 
+def test_convolutions_reach_the_cpus_own_op():
+    x, weight, options = torch.randn(1, 2, 5), torch.randn(3, 2, 2), ([1], [0], [1], False, [0], 1)
+    y = torch.convolution(x, weight, None, *options)
+    moved = [each.to("keel") for each in (y, x, weight)]
+    got = on_cpu(aten.convolution_overrideable.default, *moved[1:], None, *options)
+    grads = on_cpu(aten.convolution_backward_overrideable.default, *moved, *options, [True] * 3)
+    want = y, *aten.convolution_backward(y, x, weight, [3], *options, [True] * 3)
+    torch.testing.assert_close([each.cpu() for each in (got, *grads)], want)
+
+
 def test_in_place_writes_only_its_view():
     expected = torch.arange(12.0).view(3, 4)
     base = expected.to("keel")

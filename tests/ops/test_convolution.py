@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from harness import same_as_cpu
-from torch_keel.kernels.convolution import methods, winograd
+from torch_keel.kernels.convolution import direct, methods, winograd
 from torch_keel.ops.planning import forget_plans
 
 LOOSE = {"rtol": 1e-4, "atol": 5e-4}
@@ -21,6 +21,7 @@ def leaves(*shapes, dtype=torch.float32):
         ((2, 10, 11, 9), (12, 5, 3, 2), {"stride": (2, 3), "padding": (2, 0), "dilation": (1, 2), "groups": 2}),
         ((2, 6, 9, 9), (6, 1, 3, 3), {"padding": 1, "groups": 6}),
         ((2, 3, 40), (2, 3, 11), {"stride": 2, "padding": 3}),
+        ((2, 6, 6, 8), (10, 3, 3, 2), {"stride": (3, 2), "groups": 2}),
         ((1, 5, 4, 5, 6), (6, 5, 2, 3, 2), {"padding": 1}),
     ],
 )
@@ -42,8 +43,10 @@ def test_channels_last():
     same_as_cpu(F.conv2d, x, weight, padding=1, strides=True, **LOOSE)
 
 
-def test_halves():
-    x, weight = (torch.randint(-1, 2, shape).half().requires_grad_() for shape in ((2, 16, 8, 8), (24, 16, 3, 3)))
+@pytest.mark.parametrize(("taken", "made"), [(16, 24), (19, 21)])
+def test_halves(taken, made):
+    shapes = (2, taken, 8, 8), (made, taken, 3, 3)
+    x, weight = (torch.randint(-1, 2, shape).half().requires_grad_() for shape in shapes)
     same_as_cpu(F.conv2d, x, weight, padding=1, rtol=1e-2, atol=0.1)
 
 
@@ -53,6 +56,20 @@ def test_winograd(monkeypatch, size, padding, layout):
     monkeypatch.setattr(winograd, "_MOST_SCRATCH", 8000)  # two turns, of unequal size
     x = torch.randn(3, 12, size, size).contiguous(memory_format=layout).requires_grad_()
     same_as_cpu(F.conv2d, x, *leaves((10, 12, 3, 3), (10,)), padding=padding, **LOOSE)
+    forget_plans()
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "options", "layout"),
+    [
+        ((2, 4, 11, 6), (4, 1, 3, 3), {"padding": 1, "groups": 4}, torch.channels_last),
+        ((2, 5, 23, 7), (3, 5, 7, 4), {"stride": (2, 1), "padding": (3, 0)}, torch.contiguous_format),
+    ],
+)
+def test_thin_layers_a_few_rows_at_once(monkeypatch, image, weight, options, layout):
+    monkeypatch.setattr(direct, "_FILLS_A_CORE", 0)
+    x = torch.randn(image).contiguous(memory_format=layout).requires_grad_()
+    same_as_cpu(F.conv2d, x, *leaves(weight, weight[:1]), **options, **LOOSE)
     forget_plans()
 
 

@@ -78,6 +78,15 @@ def test_activations_and_their_gradients(name):
     same_as_cpu(getattr(F, name), (4 * torch.randn(10, 30)).requires_grad_())
 
 
+@pytest.mark.parametrize("name", ["silu", "mish", "gelu", "hardswish"])
+def test_an_activations_gradient_is_one_kernel(name):
+    x = torch.randn(8, device="keel", requires_grad=True)
+    y = getattr(F, name)(x)
+    with torch.keel.profile() as profile:
+        torch.autograd.grad(y, x, x.detach())
+    assert [row.name for row in profile.rows()] == [f"{name}_backward"]
+
+
 def test_other_gradients():
     a, b = torch.randn(7, 9).requires_grad_(), torch.rand(7, 9).requires_grad_()
     same_as_cpu(lambda a, b: (F.gelu(a, approximate="tanh"), b**a, b.logit(0.1), a.addcdiv(a, b, value=2)), a, b)

@@ -46,6 +46,10 @@ def test_interpolate(size, options):
     same_as_cpu(F.interpolate, image(2, 3, 7, 9), size, **options, **CLOSE)
 
 
+def test_interpolate_by_whole_factors():
+    same_as_cpu(F.interpolate, image(2, 3, 7, 9), scale_factor=(2, 4), **CLOSE)
+
+
 def test_interpolate_keeps_channels_last_and_the_given_factor():
     x = image(2, 4, 5, 5, 3).detach().contiguous(memory_format=torch.channels_last_3d).requires_grad_()
     same_as_cpu(F.interpolate, x, scale_factor=1.7, mode="trilinear", strides=True, **CLOSE)

@@ -5,7 +5,7 @@ import inspect
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -150,10 +150,21 @@ def _random_state_of(device: torch.device, op: OpOverload, values: Mapping[str, 
             cpus.set_state(saved)
 
 
+def _convolution_backward(grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *options: Any) -> Any:
+    return torch.ops.aten.convolution_backward(grad, x, weight, grad.shape[1:2], *options)
+
+
+# Ops that PyTorch calls only for other devices.
+_ON_CPU: dict[str, Callable[..., Any]] = {
+    "aten::convolution_overrideable": torch.convolution,
+    "aten::convolution_backward_overrideable": _convolution_backward,
+}
+
+
 def _call(op: OpOverload, values: Mapping[str, Any], positional: int, reason: str) -> Any:
     items = list(values.items())
     try:
-        return op(*[value for _, value in items[:positional]], **dict(items[positional:]))
+        return _ON_CPU.get(op.name(), op)(*[value for _, value in items[:positional]], **dict(items[positional:]))
     except NotImplementedError as error:
         if "'CPU' backend" not in str(error):
             raise

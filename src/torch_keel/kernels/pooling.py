@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.convolution.window import Window, within
@@ -129,29 +129,40 @@ def average_pool_gradient(plan: Plan, out: View, grad: View, window: Window, cou
     fold(plan, Sum(grad.element.type), [out], k.Const(math.prod(_covers(window))), _share, *arguments)
 
 
-def adaptive_bin(index: Any, bins: Any, size: Any) -> tuple[Any, Any]:
-    """The first and the number of the positions, of `size`, that one of `bins` overlaps."""
-    wide = k.cast(index, k.i64) * size
-    start, end = wide // bins, (wide + size + bins - 1) // bins
-    return k.cast(start, k.index_type()), k.cast(end - start, k.index_type())
+class Bins(NamedTuple):
+    """An axis of `size` positions, shared among `count` bins."""
+
+    count: Any
+    size: Any
+    reach: Any  # not read, but it makes indices wide enough for the products
+
+    @classmethod
+    def of(cls, count: int, size: int) -> Bins:
+        return cls(k.Divisor(count), k.Divisor(size), (count + 2) * (size + 2))
+
+    def overlap(self, index: Any) -> tuple[Any, Any]:
+        """The first and the number of the positions that a bin overlaps."""
+        size = k.size_of(self.size)
+        start = index * size // self.count
+        return start, (index * size + size + k.size_of(self.count) - 1) // self.count - start
 
 
-def _adaptive_share(at: Any, number: Any, source: Strided, spans: Any, mine: Any, theirs: Any, backward: bool) -> Any:
+def _adaptive_share(at: Any, number: Any, source: Strided, spans: Any, axes: Sequence[Bins], backward: bool) -> Any:
     """An input is in the bins that its own bin, taken the other way round, overlaps: one function serves both ways."""
-    plane, here = _split(at, mine)
+    plane, here = _split(at, axes)
     found, exists, count = [], True, 1
-    for position, step, bins, size in zip(here, unravel(number, spans), mine, theirs):
-        start, length = adaptive_bin(position, bins, size)
+    for position, step, bins in zip(here, unravel(number, spans), axes):
+        start, length = bins.overlap(position)
         found.append(start + step)
         exists = (step < length) & exists
-        count = (adaptive_bin(start + step, size, bins)[1] if backward else length) * count
+        count = (Bins(bins.size, bins.count, None).overlap(start + step)[1] if backward else length) * count
     return _divided(source.get([*plane, *found], exists), count), exists
 
 
 def adaptive_average(plan: Plan, out: View, source: View, axes: int, backward: bool) -> None:
-    mine, theirs = out.shape[-axes:], source.shape[-axes:]
+    pairs = list(zip(out.shape[-axes:], source.shape[-axes:]))
     if not out.numel:
         return
-    spans = [ceil_div(size, bins) + (size % bins != 0) for bins, size in zip(mine, theirs)]
-    arguments = (Strided.of(source), divisors(spans), mine, theirs, backward)
+    spans = [ceil_div(size, count) + (size % count != 0) for count, size in pairs]
+    arguments = (Strided.of(source), divisors(spans), [Bins.of(*pair) for pair in pairs], backward)
     fold(plan, Sum(source.element.type), [out], math.prod(spans), _adaptive_share, *arguments, cost=40)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from torch_keel.runtime.view import View, merged
 
 _MOST_STEPS = 512  # of one invocation: short sums round better, and a longer run gains no speed
 _MOST_UNROLLED = 27
+_MOST_STATES = 9  # in a loop that is unrolled
 _LEAST_STEPS = 8  # before a row is split to fill the device
 
 
@@ -91,9 +93,15 @@ class _Results(NamedTuple):
     kept: Any
     finish: Any
     args: Any
+    block: Any = k.Static(())  # the shape of the outputs that a row has
 
     def put(self, row: Any, split: Any, state: State) -> None:
         at = unravel(row, self.kept)
+        states = [(value,) for value in state] if self.block else [state]
+        for within, each in zip(itertools.product(*map(range, self.block)), states, strict=True):
+            self._put([*at, *within], each)
+
+    def _put(self, at: list[Any], state: State) -> None:
         args = [x.view.get(at) if isinstance(x, _PerRow) else x for x in self.args]
         results = self.finish(*state, *args) if self.finish else state
         for output, value in zip(self.outputs, results if isinstance(results, tuple) else (results,)):
@@ -159,7 +167,8 @@ def _launch(
     else:
         lanes = 1 if runs <= 32 or rows >= target.parallel * 1024 else size // min(32, power_of_two(max(rows, 4)))
     blocks = ceil_div(rows, size // lanes)
-    unroll = 1 if target.emulated or runs < 4 * lanes else 4 if width == 1 else 2
+    is_busy = target.emulated or len(reducer.state) > _MOST_STATES  # it has enough loads in flight
+    unroll = 1 if is_busy or runs < 4 * lanes else 4 if width == 1 else 2
     steps = max(1, ceil_div(runs, lanes * unroll))
     splits = max(ceil_div(steps, _MOST_STEPS), min(ceil_div(8 * target.parallel, blocks), steps // _LEAST_STEPS), 1)
     steps = ceil_div(steps, splits)
@@ -246,19 +255,30 @@ def fold(
     finish_args: Sequence[Any] = (),
     adjacent: bool = False,
     cost: float = 12,
+    together: int = 0,
+    order: Sequence[int] | None = None,
 ) -> None:
     """outputs[at] = finish(*state, *finish_args) over `function(at, position, *args)` for positions up to `length`.
 
     The function gives an item, and whether it counts. This is the way to write a loop of any length: windows, bags,
     distances. Say `adjacent` if neighbouring positions, not neighbouring outputs, read neighbouring memory.
     A short length given as a Const is unrolled, and its positions are then Python's integers.
+
+    The last few axes may be computed `together`, to share loads. `at` then lacks them, and an item and the state have
+    a value for each of their elements. The other axes are walked in `order`, by default that of the first output.
     """
-    shape, order = outputs[0].shape, outputs[0].order
+    shape = outputs[0].shape
     if 0 in shape:
         return
-    sizes, rows = divisors([shape[axis] for axis in order]), math.prod(shape)
-    extra = [_PerRow(Strided.of(x.expand(shape).permute(order))) if isinstance(x, View) else x for x in finish_args]
-    sink = _Results([Strided.of(view.permute(order)) for view in outputs], sizes, finish, extra)
+    apart = len(shape) - together
+    order = [axis for axis in order or outputs[0].order if axis < apart]
+    sizes, rows = divisors([shape[axis] for axis in order]), math.prod(shape[:apart])
+
+    def walked(view: View) -> Strided:
+        return Strided.of(view.expand(shape).permute([*order, *range(apart, len(shape))]))
+
+    extra = [_PerRow(walked(x)) if isinstance(x, View) else x for x in finish_args]
+    sink = _Results([walked(view) for view in outputs], sizes, finish, extra, k.Static(shape[apart:]))
     source = _Function(function, sizes, args, k.Static(order))
     if isinstance(length, k.Const) and 0 < length <= _MOST_UNROLLED:
         size = plan.target.group_size()

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.elementwise import generate, reshaped
-from torch_keel.kernels.layout import Strided
-from torch_keel.kernels.reduce import fold
+from torch_keel.kernels.layout import Strided, power_of_two
+from torch_keel.kernels.reduce import fold, reduce
 from torch_keel.kernels.reducers import Sum
 from torch_keel.lang import maths
 from torch_keel.runtime.plan import Plan
@@ -191,6 +191,18 @@ def resample(plan: Plan, out: View, x: View, axes: Sequence[Axis], method: Metho
     generate(plan, _interpolated, [out], Strided.of(x), typed, method, cost=16 + 3 * method.count ** len(axes))
 
 
+def _repeats_evenly(axis: Axis) -> bool:
+    """Whether the nearest neighbours are found with no rounding, so that each is taken equally often."""
+    times = axis.target // axis.source
+    return bool(axis.target == times * axis.source < 2**23 and times == power_of_two(times) and axis.scale * times == 1)
+
+
 def resample_gradient(plan: Plan, out: View, grad: View, axes: Sequence[Axis], method: Method | Antialiased) -> None:
-    if out.numel:
+    if not out.numel:
+        return
+    if method.count > 1 or not all(map(_repeats_evenly, axes)):
         _by_axis(plan, out, grad, axes, method, backward=True)
+        return
+    for place, axis in reversed(list(enumerate(axes, 2))):
+        grad = grad.unflatten(place, (axis.source, axis.target // axis.source))
+    reduce(plan, Sum(grad.element.type), [out], [grad], range(3, grad.ndim, 2))

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.layout import Strided, ceil_div, divisors, dot, unravel
-from torch_keel.kernels.pooling import Winner, adaptive_bin
+from torch_keel.kernels.pooling import Bins, Winner
 from torch_keel.kernels.reduce import fold
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View, dense_strides
 
 
-def _adaptive(at: list[Any], axis: int, size: Any, count: Any, _: Any) -> tuple[Any, Any]:
-    return adaptive_bin(at[2 + axis], count, size)
+def _adaptive(at: list[Any], axis: int, size: Any, count: Any, bins: Sequence[Bins]) -> tuple[Any, Any]:
+    return bins[axis].overlap(at[2 + axis])
 
 
 def _fractional(at: list[Any], axis: int, size: Any, count: Any, details: Any) -> tuple[Any, Any]:
@@ -49,8 +49,9 @@ def _pool(plan: Plan, outputs: Sequence[View], x: View, longest: Sequence[int], 
 def adaptive_max(plan: Plan, outputs: Sequence[View], x: View) -> None:
     """The outputs are the values, and their flat positions in each image."""
     if outputs[0].numel:
-        pairs = zip(x.shape[2:], outputs[0].shape[2:])
-        _pool(plan, outputs, x, [ceil_div(size, count) + bool(size % count) for size, count in pairs], _adaptive, None)
+        pairs = list(zip(outputs[0].shape[2:], x.shape[2:]))
+        longest = [ceil_div(size, count) + bool(size % count) for count, size in pairs]
+        _pool(plan, outputs, x, longest, _adaptive, [Bins.of(*pair) for pair in pairs])
 
 
 def fractional_max(plan: Plan, outputs: Sequence[View], x: View, window: Sequence[int], samples: View) -> None:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.convolution.window import Window, within
-from torch_keel.kernels.elementwise import contiguous, copy
+from torch_keel.kernels.elementwise import contiguous, copy, fill
 from torch_keel.kernels.gemm import Matrix, product
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
-from torch_keel.kernels.layout import divisors, dot, known, unravel
+from torch_keel.kernels.layout import ceil_div, divisors, dot, known, unravel
 from torch_keel.kernels.matmul import scaled_sum
 from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.view import View, dense_strides
 
+_VECTOR, _WORTH_PADDING = 8, 16  # channels
 _REUSED = 256  # pixels from which it pays to copy the weights into the order that the product reads them
 
 
@@ -60,12 +62,27 @@ def _is_channels_last(x: View) -> bool:
     return x.shape[2] > 1 and x.strides[2] == 1
 
 
+def _padded(plan: Plan, view: View, channels: int, order: Sequence[int]) -> View:
+    """A copy with zeros for more channels."""
+    shape = (*view.shape[:2], channels, *view.shape[3:])
+    whole, real = plan.empty(shape, view.element, dense_strides(shape, order)), view.shape[2]
+    if channels > real:
+        fill(plan, whole.narrow(2, real, channels - real), 0)
+    copy(plan, whole.narrow(2, 0, real), view)
+    return whole
+
+
 def arranged(plan: Plan, x: View, window: Window) -> View:
-    """Only whole vectors feed tensor cores quickly enough, and along the channels no padding breaks those."""
-    wanted = uses_tensor_cores(plan.target, x.element) and window.size > 1 and x.shape[2] % 8 == 0
-    if not wanted or _is_channels_last(x):
+    """Only whole vectors feed tensor cores quickly enough, and along the channels no padding breaks those.
+
+    The result may have more channels, which are zeros.
+    """
+    channels = ceil_div(x.shape[2], _VECTOR) * _VECTOR
+    is_whole = channels == x.shape[2]
+    wanted = uses_tensor_cores(plan.target, x.element) and window.size > 1 and (is_whole or channels > _WORTH_PADDING)
+    if not wanted or (is_whole and _is_channels_last(x)):
         return x
-    return copy(plan, plan.empty(x.shape, x.element, dense_strides(x.shape, [0, *range(3, x.ndim), 1, 2])), x)
+    return _padded(plan, x, channels, [0, *range(3, x.ndim), 1, 2])
 
 
 def _patches(x: View, outputs: tuple[int, ...], window: Window, pixels_are_outer: bool) -> Any:
@@ -101,6 +118,8 @@ def _channels_first(y: View) -> View:
 
 def forward(plan: Plan, y: View, x: View, weight: View, bias: View | None, window: Window) -> None:
     x = arranged(plan, x, window)
+    if x.shape[2] > weight.shape[2]:
+        weight = _padded(plan, weight, x.shape[2], [0, 1, *range(3, x.ndim), 2])
     weight, depth = _in_patch_order(weight, x), math.prod(weight.shape[2:])
     if Matrix.of(weight, 1, 1).width == 1 and depth % 4 == 0 and y.shape[0] * math.prod(y.shape[3:]) >= _REUSED:
         weight = contiguous(plan, weight)
@@ -109,11 +128,27 @@ def forward(plan: Plan, y: View, x: View, weight: View, bias: View | None, windo
     product(plan, [_channels_first(y)], (1, 1), *operands, depth, scaled_sum, (None, addend, None))
 
 
+def scatter_patches(plan: Plan, x: View, y: View, weight: View, bias: View | None, window: Window) -> None:
+    """The input's gradient where the patches tile the input: one product, of pixels by a patch's items."""
+    pixels, taps = range(3, 2 * y.ndim - 3, 2), range(4, 2 * y.ndim - 3, 2)
+
+    def by_patch(view: View) -> View:
+        for axis in reversed(range(3, x.ndim)):
+            view = view.unflatten(axis, (y.shape[axis], window.taps[axis - 3]))
+        return view.permute([1, 0, *pixels, *((*taps, 2) if _is_channels_last(x) else (2, *taps))])
+
+    above = Matrix.of(y.movedim(2, -1).transpose(0, 1), 1, y.ndim - 2)
+    items = Matrix.of(_in_patch_order(weight, x).movedim(1, -1), 1, y.ndim - 2)
+    addend = bias and by_patch(bias.expand(x.shape))
+    product(plan, [by_patch(x)], (1, y.ndim - 2), above, items, y.shape[2], scaled_sum, (None, addend, None))
+
+
 def weight_gradient(plan: Plan, weight: View, y: View, x: View, window: Window) -> None:
     x = arranged(plan, x, window)
     operands = Matrix.of(_channels_first(y), 1, 1), _patches(x, y.shape[3:], window, False)
     target = _in_patch_order(weight, x)
-    staged = target if target.is_contiguous else plan.empty(target.shape, target.element)
+    shape = (*target.shape[:-1], target.shape[-1] + x.shape[2] - weight.shape[2])
+    staged = target if target.is_contiguous and shape == target.shape else plan.empty(shape, target.element)
     product(plan, [staged], (1, 1), *operands, y.shape[0] * math.prod(y.shape[3:]))
     if staged is not target:
-        copy(plan, target, staged)
+        copy(plan, target, staged.narrow(-1, 0, target.shape[-1]))

@@ -59,6 +59,9 @@ def weight_gradient(plan: Plan, weight: View, y: View, x: View, window: Window) 
 
 def input_gradient(plan: Plan, x: View, y: View, weight: View, bias: View | None, window: Window) -> None:
     """Inputs that are alike modulo the stride meet the same taps, so no product is wasted on a gap."""
+    if y.numel and y.shape[2] > _THIN and window.tiles(x.shape[3:], y.shape[3:]):
+        implicit.scatter_patches(plan, x, y, weight, bias, window)
+        return
     if y.numel and y.shape[2] > _THIN:
         y = implicit.arranged(plan, y, window)  # once for all phases
     for phases in itertools.product(*(range(min(pair)) for pair in zip(window.stride, x.shape[3:]))):

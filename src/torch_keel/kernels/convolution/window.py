@@ -41,10 +41,19 @@ class Window:
 
     def seen(self, output: Sequence[Any], tap: Sequence[Any], sizes: Sequence[Any]) -> tuple[list[Any], Any]:
         """The input's coordinates, and whether they lie inside it."""
-        at, inside = [a + b for a, b in zip(self.corner(output), self.reach(tap))], True
+        return self.moved(self.corner(output), self.reach(tap), sizes)
+
+    @staticmethod
+    def moved(corner: Sequence[Any], reach: Sequence[Any], sizes: Sequence[Any]) -> tuple[list[Any], Any]:
+        at, inside = [a + b for a, b in zip(corner, reach)], True
         for position, size in zip(at, sizes):
             inside = within(position, size) & inside
         return at, inside
+
+    def tiles(self, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
+        """Whether it has several taps, and each input is seen exactly once."""
+        is_plain = self.size > 1 and self.taps == self.stride and not any(self.padding) and set(self.dilation) == {1}
+        return is_plain and all(a == b * taps for a, b, taps in zip(inputs, outputs, self.taps))
 
     def stays_inside(self, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         ends = zip(self.corner([size - 1 for size in outputs]), self.reach([t - 1 for t in self.taps]), inputs)
