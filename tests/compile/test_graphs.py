@@ -236,6 +236,16 @@ def test_peak_memory_is_no_higher_than_in_eager_mode():
         assert peak_memory(lambda: work(compiled)) <= peak_memory(lambda: work(eager))
 
 
+@pytest.mark.parametrize(("mode", "dynamic"), [("nearest", False), ("bilinear", True)])
+def test_interpolate_stays_one_op(mode, dynamic):
+    def resized(x):
+        return F.interpolate(x, scale_factor=2, mode=mode)
+
+    x = torch.randn(2, 3, 5, 6, requires_grad=True)
+    compiled = same_as_eager(resized, x, calls=1, compiled=torch.compile(resized, dynamic=dynamic))
+    assert set(launches(compiled, x)) == {f"upsample_{mode}2d"}
+
+
 def test_a_second_backward_pass_still_has_its_saved_tensors():
     x = torch.randn(6).to("keel").requires_grad_()
     compiled = torch.compile(lambda x: (x + 1) * (x - 1))
