@@ -10,7 +10,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from torch_keel.compile import resizing
 from torch_keel.compile.graph import Graph
 from torch_keel.compile.saved import partition
 
@@ -29,7 +28,6 @@ def _compile(module: GraphModule, _examples: Any, backward: bool) -> Callable[[l
 
 
 def keel(module: GraphModule, examples: Sequence[Any], **_inductor_options: Any) -> Callable[..., Any]:
-    resizing.keep_whole()
     compiler = aot_autograd(
         fw_compiler=functools.partial(_compile, backward=False),
         bw_compiler=functools.partial(_compile, backward=True),

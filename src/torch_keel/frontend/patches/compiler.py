@@ -20,7 +20,9 @@ _NOT_TRACED = ("frontend.api", "frontend.guard", "ops", "kernels", "runtime", "l
 def _backend(module: Any, examples: Any, **options: Any) -> Any:
     loading.load_ops()
     from torch_keel.compile.backend import keel
+    from torch_keel.frontend.patches import traced_interpolate
 
+    traced_interpolate.install()
     return keel(module, examples, **options)
 
 

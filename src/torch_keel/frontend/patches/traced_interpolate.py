@@ -1,7 +1,5 @@
-"""Keeps `interpolate` whole in a graph.
-
-While it traces, PyTorch turns the op into indexing, for a compiler that fuses such loads. Here each would be a tensor
-of its own, and the gradient a scatter: many times the memory that eager mode takes.
+"""While it traces, PyTorch turns ``interpolate`` into indexing, for a compiler that fuses such loads. Here each would
+be a tensor of its own, and the gradient a scatter: many times the memory that eager mode takes. So the op stays whole.
 """
 
 from __future__ import annotations
@@ -33,12 +31,14 @@ def _gradient_like(grad: Tensor, _sizes: Any, shape: Any, *_: Any, **__: Any) ->
 
 
 @functools.cache
-def keep_whole() -> None:
+def install() -> None:
+    """At the first compilation, once the ops are loaded."""
     for name in registry.KERNELS:
         if not name.lstrip("_").startswith("upsample_") or name.endswith("_backward"):
             continue
         op, general, backward = (registry.find(name + each) for each in ("", ".vec", "_backward"))
-        assert op and general and backward
+        if not (op and general and backward):
+            continue
         op.py_kernels[_Key.AutogradPrivateUse1] = _Key.Autograd  # type: ignore[assignment]  # as it is in C++
         for key in {_Key.Autograd, _Key.CompositeImplicitAutograd} & general.py_kernels.keys():
             general.py_kernels[key] = functools.partial(_by_sizes, op, general.py_kernels[key])
