@@ -5,7 +5,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 COLOURS = {"Eager mode": "#2a6fb0", "With torch.compile": "#d9822b"}
-PAR, OCTAVE, TOP, ROW = 400, 95, 50, 20  # pixels
+PAR, OCTAVE, TOP, ROW = 450, 80, 50, 20  # pixels
 
 
 def ratios(section):
@@ -24,7 +24,7 @@ def main():
     rows = [row for title in COLOURS for row in [(title, None), *ratios(sections[title])]]
     bottom = TOP + ROW * len(rows)
     parts = ['<rect width="100%" height="100%" fill="white"/>', text(PAR, 18, "Eager CUDA's time over Keel's")]
-    for power in range(-2, 3):
+    for power in range(-3, 3):
         x = PAR + power * OCTAVE
         parts += [
             f'<path d="M{x} {TOP - 8}V{bottom}" stroke="#{"ddd" if power else "555"}"/>',
