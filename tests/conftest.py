@@ -13,8 +13,9 @@ import torch
 
 import harness
 import torch_keel  # noqa: F401
-from torch_keel.runtime import devices, programs
-from torch_keel.runtime.settings import settings
+from torch_keel.plans import programs
+from torch_keel.runtime import devices
+from torch_keel.settings import settings
 
 
 def pytest_addoption(parser):

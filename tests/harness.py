@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torch_keel.ops.planning import operation
+from torch_keel.bridge.planning import operation
+from torch_keel.drivers.limits import limits_of
 from torch_keel.runtime import devices
-from torch_keel.runtime.limits import limits_of
 
 
 def _checked(adapter):

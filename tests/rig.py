@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from torch_keel import lang as k
+from torch_keel.drivers.errors import DriverLostError
+from torch_keel.drivers.limits import limits_of
+from torch_keel.drivers.vulkan.driver import Driver
 from torch_keel.runtime import devices, interrupts
 from torch_keel.runtime.device import Device
-from torch_keel.runtime.limits import limits_of
-from torch_keel.vulkan.driver import Driver
-from torch_keel.vulkan.errors import DriverLostError
 
 MiB = 2**20
 

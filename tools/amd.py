@@ -12,16 +12,17 @@ import os
 import sys
 
 from torch_keel import lang as k
-from torch_keel.kernels import attention, convolution, norms, softmax
+from torch_keel.drivers.errors import DriverError
+from torch_keel.drivers.limits import limits_of
+from torch_keel.drivers.vulkan import instance
+from torch_keel.drivers.vulkan.driver import Driver
+from torch_keel.kernels import attention, convolution
 from torch_keel.kernels.attention.tensor_cores import TensorCores
-from torch_keel.kernels.matmul import matmul
+from torch_keel.kernels.gemm.matmul import matmul
+from torch_keel.kernels.nn import norms, softmax
 from torch_keel.lang.target import Lowering
-from torch_keel.runtime import programs
-from torch_keel.runtime.limits import limits_of
-from torch_keel.runtime.plan import Plan
-from torch_keel.vulkan import instance
-from torch_keel.vulkan.driver import Driver
-from torch_keel.vulkan.errors import DriverError
+from torch_keel.plans import programs
+from torch_keel.plans.plan import Plan
 
 CHIPS = ("renoir", "polaris10", "navi21", "gfx1100")
 

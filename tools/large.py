@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import torch_keel  # noqa: F401
 from torch_keel.cli.workloads import models
 from torch_keel.runtime.connection import Connection
-from torch_keel.runtime.settings import settings
+from torch_keel.settings import settings
 
 # CUDA needs a process in which Keel is not loaded, so this file's model is run by path.
 _ON_CUDA = """

@@ -12,8 +12,8 @@ import psutil
 import torch
 
 import torch_keel  # noqa: F401
+from torch_keel.drivers.vulkan import api
 from torch_keel.runtime import devices
-from torch_keel.vulkan import api
 
 ROUNDS, WARM_UP = 20, 2
 MOST_GROWTH = 16 * 2**20

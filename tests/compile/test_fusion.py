@@ -9,9 +9,9 @@ from compiled import launches, same_as_eager
 from torch_keel.compile.formulas import carried
 from torch_keel.compile.jobs import Job
 from torch_keel.lang import int32
+from torch_keel.plans.view import View, dense_strides
 from torch_keel.runtime import devices
-from torch_keel.runtime.settings import settings
-from torch_keel.runtime.view import View, dense_strides
+from torch_keel.settings import settings
 
 
 def chain(x, y):

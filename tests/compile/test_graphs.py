@@ -11,7 +11,7 @@ import programs
 from compiled import launches, peak_memory, same_as_eager
 from harness import to_keel
 from torch_keel.compile import graph
-from torch_keel.runtime.settings import settings
+from torch_keel.settings import settings
 
 
 @pytest.fixture

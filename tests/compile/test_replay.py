@@ -7,11 +7,11 @@ import torch.nn.functional as F
 
 from rig import MiB, add_one, rig
 from torch_keel import lang as k
+from torch_keel.drivers.vulkan.commands import Secondary
 from torch_keel.runtime import devices
 from torch_keel.runtime.launcher import Launcher
 from torch_keel.runtime.replay import Replayer
-from torch_keel.runtime.settings import settings
-from torch_keel.vulkan.commands import Secondary
+from torch_keel.settings import settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:keel.0")
 

@@ -2,7 +2,7 @@ import torch
 
 from harness import run_planner
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
+from torch_keel.kernels.general.elementwise import elementwise
 
 
 def is_negative(x):

@@ -8,10 +8,10 @@ import torch
 
 from harness import run_planner
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import generate
-from torch_keel.kernels.layout import Strided
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import generate
 from torch_keel.lang.kernel import KernelBugError
-from torch_keel.runtime.view import positions
+from torch_keel.plans.view import positions
 
 
 def run(kernel, x, *args, groups=1, size=32, **limits):

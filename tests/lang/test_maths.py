@@ -9,7 +9,7 @@ import torch
 
 from harness import has, run_planner
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
+from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.lang import maths
 
 EDGES = [0.0, 0.5, 1.0, 2.0, 3.0, 88.7, 89.2, 709.7, 710.2, 1e-30, 1e30, 3e38, math.pi / 2, math.inf, math.nan]

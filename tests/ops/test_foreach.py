@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import same_as_cpu
-from torch_keel.runtime.plan import Plan
+from torch_keel.plans.plan import Plan
 
 SHAPES = [(3, 4), (), (0,), (9001,), (1,), (5, 2, 3, 3)]
 

@@ -10,12 +10,12 @@ import torch
 
 from rig import MiB, SmallDriver, add_one, rig
 from torch_keel import lang as k
+from torch_keel.drivers.errors import DriverError
+from torch_keel.drivers.limits import limits_of
+from torch_keel.drivers.vulkan.driver import Driver
 from torch_keel.runtime import devices
 from torch_keel.runtime.errors import DeviceLostError
-from torch_keel.runtime.limits import limits_of
-from torch_keel.runtime.settings import settings
-from torch_keel.vulkan.driver import Driver
-from torch_keel.vulkan.errors import DriverError
+from torch_keel.settings import settings
 
 
 class Compiler:

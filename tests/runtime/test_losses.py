@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from rig import rig
+from torch_keel.drivers.vulkan import api
 from torch_keel.runtime import devices, journal, losses
 from torch_keel.runtime.errors import DeviceLostError
-from torch_keel.runtime.settings import settings
-from torch_keel.vulkan import api
+from torch_keel.settings import settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:keel.0")
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from rig import MiB, rig
+from torch_keel.drivers.limits import limits_of
 from torch_keel.runtime import devices, host
-from torch_keel.runtime.limits import limits_of
-from torch_keel.runtime.settings import settings
+from torch_keel.settings import settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:keel.0")
 WORDS = MiB // 4

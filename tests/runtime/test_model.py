@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from rig import MiB, Rig
-from torch_keel.runtime.settings import settings as keel_settings
+from torch_keel.settings import settings as keel_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:keel.0")
 picks = st.integers(0, 100)

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import torch_keel
+from torch_keel.drivers.vulkan import api
 from torch_keel.runtime import disk_cache
-from torch_keel.runtime.settings import Settings, settings
-from torch_keel.vulkan import api
+from torch_keel.settings import Settings, settings
 
 
 def run(source, **variables):

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from rig import MiB, rig
+from torch_keel.drivers.limits import limits_of
 from torch_keel.runtime import devices, stream
-from torch_keel.runtime.limits import limits_of
 from torch_keel.runtime.pace import Pace
-from torch_keel.runtime.settings import settings
+from torch_keel.settings import settings
 
 
 def test_barriers_stand_only_between_launches_that_depend():

@@ -85,7 +85,8 @@ def _check(options, *case):
 def _use_checked_lowering():
     from dataclasses import replace
 
-    from torch_keel.runtime import devices, limits
+    from torch_keel.drivers import limits
+    from torch_keel.runtime import devices
 
     devices.configure = lambda adapter: (adapter, replace(limits.limits_of(adapter), checked=True))
 

@@ -16,10 +16,10 @@ import torch
 from torch_keel import __version__
 from torch_keel.cli import children
 from torch_keel.cli.self_test import TESTS
+from torch_keel.drivers.adapter import Adapter
 from torch_keel.frontend import api
 from torch_keel.runtime import devices
-from torch_keel.runtime.settings import settings
-from torch_keel.vulkan.adapter import Adapter
+from torch_keel.settings import settings
 
 SECONDS_A_TEST = 120
 _CHILD = "from torch_keel.cli.self_test import main; main()"

@@ -17,14 +17,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from torch_keel import lang as k
+from torch_keel.bridge import generators, tensors
 from torch_keel.compile.jobs import Job, jobs_of, mapped, shifted
-from torch_keel.ops import generators, tensors
 from torch_keel.ops.elementwise.definitions import DEFINITIONS
 from torch_keel.ops.elementwise.operands import is_numeric
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 from torch_keel.runtime.device import Device
-from torch_keel.runtime.plan import Plan
 from torch_keel.runtime.storage import Storage
-from torch_keel.runtime.view import View
 
 _NUMBERS = (int, float, complex)
 _PLAIN = (*_NUMBERS, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.lang.encoding import decode, encode
-from torch_keel.runtime.view import View, merged
+from torch_keel.plans.view import View, merged
 
 Ref = tuple[int, int]  # a term's number and which of its results; or INPUT and an input's number; or LEADING
 INPUT = -1

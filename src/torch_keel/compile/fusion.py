@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from torch_keel.compile.anchors import MAP, Anchor
 from torch_keel.compile.capture import Capture
 from torch_keel.compile.formulas import Body, place
-from torch_keel.compile.hosts import MAP, Host
 from torch_keel.compile.jobs import Job, jobs_of
-from torch_keel.kernels.elementwise import VECTOR_FROM
-from torch_keel.runtime.view import View
+from torch_keel.kernels.general.elementwise import VECTOR_FROM
+from torch_keel.plans.view import View
 
 _CHEAP = 24  # the cost of an element that may be computed again for each use
 
@@ -22,12 +22,12 @@ class _Unit:
 
     def __init__(self, job: Job, position: int) -> None:
         self.job, self.position, self.ops = job, position, job.ops
-        self.host, self.is_changed = Host.of(job), False
+        self.anchor, self.is_changed = Anchor.of(job), False
         self.reads, self.writes = job.reads, job.writes
 
     @property
     def is_map(self) -> bool:
-        return self.host is not None and self.host.kind is MAP
+        return self.anchor is not None and self.anchor.kind is MAP
 
 
 def _follows(body: Body, view: View) -> bool:
@@ -38,12 +38,14 @@ def _follows(body: Body, view: View) -> bool:
     return all(each.strides[axis] <= max(1, view.strides[axis]) for each in (*body.loads, *body.outputs))
 
 
-def _is_in_step(host: Host, written: Iterable[View]) -> bool:
+def _is_in_step(anchor: Anchor, written: Iterable[View]) -> bool:
     """Whether no invocation touches what another writes."""
     for output in written:
-        if output.slot in host.others or (host.head and any(view.slot == output.slot for view in host.head.loads)):
+        if output.slot in anchor.others or (
+            anchor.head and any(view.slot == output.slot for view in anchor.head.loads)
+        ):
             return False
-        views = (*host.tail.loads, *host.tail.outputs)
+        views = (*anchor.tail.loads, *anchor.tail.outputs)
         if any(view.slot == output.slot and place(view) != place(output) for view in views):
             return False
     return True
@@ -67,9 +69,9 @@ class _Fuser:
         for unit in sorted(self._units.values(), key=lambda unit: -unit.position):
             if self._is_dead(unit):
                 self._remove(unit)
-            elif unit.host and not all(self._is_needed(view.slot, unit) for view in unit.host.tail.outputs):
+            elif unit.anchor and not all(self._is_needed(view.slot, unit) for view in unit.anchor.tail.outputs):
                 if unit.is_changed:
-                    self._change(unit, replace(unit.host, tail=self._pruned(unit.host.tail, unit)), unit.ops)
+                    self._change(unit, replace(unit.anchor, tail=self._pruned(unit.anchor.tail, unit)), unit.ops)
         return [job for _, unit in sorted(self._units.items()) for job in self._built(unit)]
 
     # Who needs what
@@ -111,12 +113,12 @@ class _Fuser:
         for slot in unit.reads | unit.writes:
             self._users[slot].discard(unit)
 
-    def _change(self, unit: _Unit, host: Host, ops: list[str], position: int | None = None) -> _Unit:
+    def _change(self, unit: _Unit, anchor: Anchor, ops: list[str], position: int | None = None) -> _Unit:
         self._remove(unit)
-        unit.host, unit.ops, unit.is_changed = host, ops, True
+        unit.anchor, unit.ops, unit.is_changed = anchor, ops, True
         unit.position = unit.position if position is None else position
-        unit.reads = {view.slot for view in host.loads} | (host.others & host.job.reads)
-        unit.writes = {view.slot for view in host.tail.outputs} | (host.others & host.job.writes)
+        unit.reads = {view.slot for view in anchor.loads} | (anchor.others & anchor.job.reads)
+        unit.writes = {view.slot for view in anchor.tail.outputs} | (anchor.others & anchor.job.writes)
         self._units[unit.position] = unit
         for slot in unit.reads | unit.writes:
             self._users[slot].add(unit)
@@ -125,11 +127,11 @@ class _Fuser:
     def _absorb(self, unit: _Unit) -> _Unit | None:
         """Joins a unit with one that it reads from, the latest first, and gives the result."""
         pairs = []
-        for view in unit.host.loads if unit.host else ():
+        for view in unit.anchor.loads if unit.anchor else ():
             writers = [x for x in self._users[view.slot] if x.position < unit.position and view.slot in x.writes]
             source = max(writers, key=lambda each: each.position, default=None)
-            if source and source.host:
-                pairs += [(source, output, view) for output in source.host.tail.outputs if output.slot == view.slot]
+            if source and source.anchor:
+                pairs += [(source, output, view) for output in source.anchor.tail.outputs if output.slot == view.slot]
         for source, output, view in sorted(pairs, key=lambda pair: -pair[0].position):
             if joined := self._merge(source, unit, output, view) or self._inline(source, unit, output, view):
                 return joined
@@ -137,37 +139,37 @@ class _Fuser:
 
     def _merge(self, first: _Unit, second: _Unit, written: View, read: View) -> _Unit | None:
         """The second, a map that reads each of the first's results once, becomes part of the first's tail."""
-        assert first.host and second.host
+        assert first.anchor and second.anchor
         if not (second.is_map and read.numel == written.numel and read.is_dense and written.is_dense):
             return None
         hoists = self._can_move(second, first, second)
         if not (hoists or (self._can_move(first, first, second) and self._can_wait(first, second))):
             return None
-        before, after = first.host.tail, second.host.tail.carried(read, written)
+        before, after = first.anchor.tail, second.anchor.tail.carried(read, written)
         if after is None and first.is_map:
-            before, after = before.carried(written, read), second.host.tail  # type: ignore[assignment]
+            before, after = before.carried(written, read), second.anchor.tail  # type: ignore[assignment]
         if not (before and after) or not (first.is_map or _follows(after, written)):
             return None
         stored = set(map(place, before.outputs))
         if any(view.slot in first.writes and place(view) not in stored for view in after.loads):
             return None
-        host = replace(first.host, tail=after.after(before, stores_both=True))
-        if not _is_in_step(host, after.outputs):
+        anchor = replace(first.anchor, tail=after.after(before, stores_both=True))
+        if not _is_in_step(anchor, after.outputs):
             return None
-        host = replace(host, tail=self._pruned(host.tail, first, second))
-        if not host.is_within_bounds:
+        anchor = replace(anchor, tail=self._pruned(anchor.tail, first, second))
+        if not anchor.is_within_bounds:
             return None
         self._remove(second)
-        return self._change(first, host, first.ops + second.ops, None if hoists else second.position)
+        return self._change(first, anchor, first.ops + second.ops, None if hoists else second.position)
 
     def _inline(self, first: _Unit, second: _Unit, written: View, read: View) -> _Unit | None:
         """The second computes for itself what it read from the first, a map."""
-        assert first.host and second.host
-        source, host = first.host.tail, second.host
+        assert first.anchor and second.anchor
+        source, anchor = first.anchor.tail, second.anchor
         if not first.is_map or first.reads & first.writes or not self._inputs_stay(first, first, second):
             return None
         is_cheap = source.cost <= _CHEAP and len(source.loads) <= 2
-        is_last_use = self._is_dead(first, second) and not first.writes & host.others
+        is_last_use = self._is_dead(first, second) and not first.writes & anchor.others
         if not (is_cheap and not first.reads):
             is_repeated = read.numel > written.numel
             if not (is_last_use and self._can_wait(first, second)) or (is_repeated and not is_cheap):
@@ -175,26 +177,26 @@ class _Fuser:
         before = source.pruned(lambda view: view is written).carried(written, read)
         if before is None or not (second.is_map or len(before.loads) < 2 or _follows(before, read)):
             return None
-        if host.head and any(view is read for view in host.head.inputs):
-            host = replace(host, head=host.head.after(before, stores_both=False).pruned(bool))
+        if anchor.head and any(view is read for view in anchor.head.inputs):
+            anchor = replace(anchor, head=anchor.head.after(before, stores_both=False).pruned(bool))
         else:
-            host = replace(host, tail=self._pruned(host.tail.after(before, stores_both=False), second))
-        if first.reads & second.writes and not (second.is_map and _is_in_step(host, host.tail.outputs)):
+            anchor = replace(anchor, tail=self._pruned(anchor.tail.after(before, stores_both=False), second))
+        if first.reads & second.writes and not (second.is_map and _is_in_step(anchor, anchor.tail.outputs)):
             return None
-        if not host.is_within_bounds:
+        if not anchor.is_within_bounds:
             return None
-        self._change(second, host, first.ops + second.ops)
+        self._change(second, anchor, first.ops + second.ops)
         if self._is_dead(first):
             self._remove(first)
         return second
 
     def _built(self, unit: _Unit) -> Iterable[Job]:
-        if not (unit.host and unit.is_changed):
+        if not (unit.anchor and unit.is_changed):
             return [unit.job]
         capture = self._capture
         plan = capture.device.plan("fused")
         plan.operands, plan.indirect = len(capture.sizes), True
-        unit.host.build(plan)
+        unit.anchor.build(plan)
         for nbytes in plan.allocations:
             capture.add_buffer(nbytes)
         return jobs_of(plan, unit.ops, lambda tree: tree)

@@ -15,13 +15,13 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from torch_keel.bridge.tensors import OFFSET_BITS, OFFSET_MASK
 from torch_keel.compile import passes
 from torch_keel.compile.capture import Capture, NotCapturedError
 from torch_keel.compile.segment import Segment
-from torch_keel.ops.tensors import OFFSET_BITS, OFFSET_MASK
 from torch_keel.runtime import devices
-from torch_keel.runtime.settings import settings
 from torch_keel.runtime.storage import by_number
+from torch_keel.settings import settings
 
 log = logging.getLogger("torch_keel.compile")
 _MOST_SEGMENTS = 32  # for one stretch

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.lang.arguments import Table
-from torch_keel.runtime.plan import Plan, Step
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan, Step
+from torch_keel.plans.view import View
 
 Move = Callable[[Any], Any]
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection
 
+from torch_keel.compile.anchors import Anchor
 from torch_keel.compile.capture import Capture
 from torch_keel.compile.formulas import place
-from torch_keel.compile.hosts import Host
 from torch_keel.compile.jobs import Job, mapped, shifted
-from torch_keel.kernels.elementwise import is_copy
-from torch_keel.runtime.view import View
+from torch_keel.kernels.general.elementwise import is_copy
+from torch_keel.plans.view import View
 
 
 def _copied(job: Job, capture: Capture) -> tuple[int, int] | None:
     """The target and the source, if the job copies the whole of one buffer to another, byte for byte."""
-    host = Host.of(job) if job.builder and is_copy(job.arguments.get("function")) else None
-    if host is None or not host.loads:
+    anchor = Anchor.of(job) if job.builder and is_copy(job.arguments.get("function")) else None
+    if anchor is None or not anchor.loads:
         return None
-    target, source = host.tail.outputs[0], host.loads[0]
+    target, source = anchor.tail.outputs[0], anchor.loads[0]
     alike = target.element is source.element and place(target)[1:] == place(source)[1:] and not target.offset
     whole = target.is_dense and target.span == capture.sizes[target.slot] == capture.sizes[source.slot]
     return (target.slot, source.slot) if alike and whole and target.misalignment == source.misalignment else None

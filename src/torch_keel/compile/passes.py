@@ -12,7 +12,7 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from torch_keel.ops import generators, routes, tensors
+from torch_keel.bridge import derived, generators, tensors
 
 aten = torch.ops.aten
 BY_ADDRESS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
@@ -81,7 +81,7 @@ def unroll_lists(graph: Graph) -> None:
         op = node.target
         if not (isinstance(op, OpOverload) and op._opname.startswith("_foreach_") and not op._schema.is_mutable):
             continue
-        kernel = routes.registered(op)
+        kernel = derived.registered(op)
         single = getattr(getattr(kernel, "planner", None), "args", None)
         if not (single and on_keel(node) and all(user.target is operator.getitem for user in node.users)):
             continue

@@ -15,17 +15,17 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from torch_keel import lang as k
+from torch_keel.bridge import generators, tensors
+from torch_keel.bridge.maker import maker
 from torch_keel.compile import memory
 from torch_keel.compile.capture import Capture
 from torch_keel.compile.fusion import fuse
 from torch_keel.compile.jobs import Job, mapped, shifted
 from torch_keel.compile.mutations import in_place
-from torch_keel.ops import generators, tensors
-from torch_keel.ops.maker import maker
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.settings import settings
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 from torch_keel.runtime.storage import Storage
-from torch_keel.runtime.view import View
+from torch_keel.settings import settings
 
 log = logging.getLogger("torch_keel.compile")
 _MOST_NAMED = 8  # ops, in a launch's name

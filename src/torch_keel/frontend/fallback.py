@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 import torch
 from torch._ops import OpOverload
 
+from torch_keel.bridge import derived, generators, registry
 from torch_keel.frontend import NAME, names
 from torch_keel.frontend.loading import load_ops
 from torch_keel.frontend.mirror import ONLY_DENSE, Mirror, tensors_in
-from torch_keel.ops import generators, registry, routes
-from torch_keel.runtime.settings import settings
+from torch_keel.settings import settings
 
 # Batch norm updates these in place, though its schemas do not say so.
 _SILENTLY_WRITTEN = {"running_mean", "running_var"}
@@ -39,7 +39,7 @@ def fallbacks(reset: bool = False) -> dict[str, int]:
 def catch_all(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Runs an op that has no kernel registered under its own name."""
     load_ops()  # the first op of all arrives here
-    kernel = registry.LATE_KERNELS.get(op.name()) or routes.registered(op) or routes.route(op)
+    kernel = registry.LIBRARY_OPS.get(op.name()) or derived.registered(op) or derived.route(op)
     if kernel is not None:
         return kernel(*args, **kwargs)
     return run_on_cpu(op, args, kwargs, "Keel has no kernel for it")

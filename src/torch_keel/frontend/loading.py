@@ -5,8 +5,8 @@ import threading
 import torch
 
 from torch_keel import ops
+from torch_keel.bridge import registry
 from torch_keel.frontend import dispatcher
-from torch_keel.ops import registry
 from torch_keel.runtime import interrupts
 
 _lock = threading.RLock()
@@ -25,8 +25,8 @@ def load_ops() -> None:
         with _lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             if not _loaded:
                 ops.import_all()
-                dispatcher.implement(registry.KERNELS, "PrivateUse1")
-                dispatcher.implement(registry.AUTOGRAD_KERNELS, "AutogradPrivateUse1")
+                dispatcher.implement(registry.OPS, "PrivateUse1")
+                dispatcher.implement(registry.AUTOGRAD_OPS, "AutogradPrivateUse1")
                 _loaded = True
     finally:
         interrupts.locks.remove(_lock)

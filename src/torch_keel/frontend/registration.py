@@ -31,9 +31,9 @@ def _register() -> None:
 
     guard.install()
 
+    from torch_keel.bridge import registry
     from torch_keel.frontend import api, autocast, collectives, fallback, patches
     from torch_keel.frontend.cuda import inheritance
-    from torch_keel.ops import registry
 
     torch._register_device_module(NAME, api)
     sys.modules[f"torch.{NAME}.amp"] = api.amp

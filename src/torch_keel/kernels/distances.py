@@ -6,13 +6,13 @@ import math
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.layout import Strided
-from torch_keel.kernels.reduce import fold
-from torch_keel.kernels.reducers import Extreme, Sum
-from torch_keel.kernels.triangles import Triangle
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.reduce import fold
+from torch_keel.kernels.general.reducers import Extreme, Sum
+from torch_keel.kernels.general.triangles import Triangle
 from torch_keel.lang import maths
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 class _Norm(NamedTuple):

@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise, for_each, generate
-from torch_keel.kernels.layout import Strided, ceil_div, divisors, power_of_two, unravel
+from torch_keel.kernels.general.coordinates import Strided, ceil_div, divisors, power_of_two, unravel
+from torch_keel.kernels.general.elementwise import elementwise, for_each, generate
 from torch_keel.lang import maths
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _LARGEST_RADIX = 16  # 32 floats of data leave a GPU's registers room for the twiddles
 

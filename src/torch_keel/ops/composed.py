@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_keel.ops.registry import direct
+from torch_keel.bridge.registry import direct
 
 
 @direct("_resize_output_")

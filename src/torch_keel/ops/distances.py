@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from torch_keel.bridge.checks import expect_floats
+from torch_keel.bridge.layouts import broadcast
+from torch_keel.bridge.planning import planned
 from torch_keel.kernels import distances as kernels
-from torch_keel.kernels.elementwise import reshaped
-from torch_keel.ops.checks import expect_floats
-from torch_keel.ops.layouts import broadcast
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import Shape, View
+from torch_keel.kernels.general.elementwise import reshaped
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import Shape, View
 
 
 def _stacked(plan: Plan, batch: Shape, *views: View) -> list[View]:

@@ -12,17 +12,17 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import as_bits
-from torch_keel.kernels.lists import Job, elementwise_many, reduce_many
-from torch_keel.kernels.reducers import Extreme, Sum
+from torch_keel.bridge import ask_cpu, overlap, registry, tensors
+from torch_keel.bridge.dtypes import element_of
+from torch_keel.bridge.layouts import broadcast
+from torch_keel.bridge.planning import operation
+from torch_keel.kernels.general.elementwise import as_bits
+from torch_keel.kernels.general.lists import Job, elementwise_many, reduce_many
+from torch_keel.kernels.general.reducers import Extreme, Sum
 from torch_keel.lang import maths
-from torch_keel.ops import inference, overlap, registry, tensors
-from torch_keel.ops.dtypes import element_of
 from torch_keel.ops.elementwise import definitions
-from torch_keel.ops.layouts import broadcast
-from torch_keel.ops.planning import operation
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _NAMES = (
     "abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min cos cosh div erf erfc exp expm1 floor frac lerp "
@@ -140,7 +140,7 @@ def _square(x: Any) -> Any:
 def _norm(plan: Plan, views: list[View], order: float = 2, dtype: torch.dtype | None = None) -> list[View]:
     examples = {view.element: view for view in views}
     results = {
-        element: element_of(inference.on_stand_ins(torch.linalg.vector_norm, view, dtype=dtype).dtype)
+        element: element_of(ask_cpu.on_stand_ins(torch.linalg.vector_norm, view, dtype=dtype).dtype)
         for element, view in examples.items()
     }
     outputs = [plan.empty((), results[view.element]) for view in views]

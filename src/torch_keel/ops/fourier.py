@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import copy, reshaped
+from torch_keel.bridge.planning import planned
 from torch_keel.kernels.fourier import transform
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View, dense_strides
+from torch_keel.kernels.general.elementwise import copy, reshaped
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View, dense_strides
 
 _COMPLEX = {k.float16: k.complex32, k.float32: k.complex64, k.float64: k.complex128}
 

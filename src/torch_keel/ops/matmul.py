@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
-from torch_keel.kernels.matmul import matmul, may_split, multiply, scaled_sum
-from torch_keel.ops import inference, registry
-from torch_keel.ops.layouts import broadcast
-from torch_keel.ops.planning import operation
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.bridge import ask_cpu, registry
+from torch_keel.bridge.layouts import broadcast
+from torch_keel.bridge.planning import operation
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.gemm.matmul import matmul, may_split, multiply, scaled_sum
+from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 aten = torch.ops.aten
 # All of PyTorch's ways to relax float32 products end in this one setting.
@@ -46,7 +46,7 @@ def _check(op: Any, *views: View, **factors: Any) -> None:
     rank = {aten.mm: 2, aten.addmm: 2, aten.bmm: 3, aten.baddbmm: 3}.get(op)
     usual = a.ndim == b.ndim == rank and a.element.type.is_float and not factors
     if not usual or any(view.element is not a.element for view in views):
-        inference.on_stand_ins(op, *views, **factors)
+        ask_cpu.on_stand_ins(op, *views, **factors)
     if a.element is k.bool8:
         raise NotImplementedError(f"{op.__name__}: not implemented for 'Bool'")
 

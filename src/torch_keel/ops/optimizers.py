@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
-from torch_keel.kernels.layout import Strided
-from torch_keel.kernels.lists import Job, elementwise_many
+from torch_keel.bridge import overlap, registry
+from torch_keel.bridge.planning import operation, planned
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.general.lists import Job, elementwise_many
 from torch_keel.lang import maths
-from torch_keel.ops import overlap, registry
 from torch_keel.ops.elementwise.arithmetic import lerp
 from torch_keel.ops.foreach import entangled
-from torch_keel.ops.planning import operation, planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 @dataclass(frozen=True)

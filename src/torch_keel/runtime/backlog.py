@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.programs import Programs
 from torch_keel.runtime import interrupts
 from torch_keel.runtime.connection import Connection
 from torch_keel.runtime.errors import DeviceLostError, DeviceUnavailableError
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.programs import Programs
 from torch_keel.runtime.storage import Cause, Storage
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ctypes
 from typing import Any, NamedTuple
 
-from torch_keel.vulkan.commands import Commands
-from torch_keel.vulkan.driver import Allocation
+from torch_keel.drivers.vulkan.commands import Commands
+from torch_keel.drivers.vulkan.driver import Allocation
 
 MOST_LAUNCHES = 256
 STAMPS = 2 * MOST_LAUNCHES + 8

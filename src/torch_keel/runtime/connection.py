@@ -8,20 +8,20 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from torch_keel.drivers.limits import Limits
+from torch_keel.drivers.vulkan.driver import Driver
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.programs import Programs
 from torch_keel.runtime import transfers
+from torch_keel.runtime.allocator import Memory
 from torch_keel.runtime.faults import Faults
 from torch_keel.runtime.journal import Journal
 from torch_keel.runtime.launcher import Launcher, revive
-from torch_keel.runtime.limits import Limits
-from torch_keel.runtime.memory import Memory
 from torch_keel.runtime.pace import Pace
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.programs import Programs
 from torch_keel.runtime.replay import Replayer
 from torch_keel.runtime.storage import Storage
 from torch_keel.runtime.stream import Stream
 from torch_keel.runtime.transfers import Range
-from torch_keel.vulkan.driver import Driver
 
 
 class Connection:

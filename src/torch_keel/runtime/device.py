@@ -9,7 +9,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+from torch_keel.drivers.adapter import Adapter
+from torch_keel.drivers.errors import DriverError
+from torch_keel.drivers.limits import Limits
+from torch_keel.drivers.vulkan.driver import Driver
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.programs import Programs
 from torch_keel.runtime import disk_cache, errors, interrupts, transfers
+from torch_keel.runtime.allocator import NoRoomError
 from torch_keel.runtime.backlog import Backlog, Call
 from torch_keel.runtime.batch import Span
 from torch_keel.runtime.connection import Connection
@@ -17,19 +24,12 @@ from torch_keel.runtime.errors import DeviceLostError, DeviceUnavailableError, i
 from torch_keel.runtime.faults import Faults
 from torch_keel.runtime.journal import Journal
 from torch_keel.runtime.launcher import revive
-from torch_keel.runtime.limits import Limits
 from torch_keel.runtime.losses import Losses
-from torch_keel.runtime.memory import NoRoomError
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.programs import Programs
-from torch_keel.runtime.settings import settings
 from torch_keel.runtime.storage import Cause, Lease, Storage, by_number, spare_numbers
 from torch_keel.runtime.stream import Moment
 from torch_keel.runtime.transfers import Range
 from torch_keel.runtime.tuning import Tuner
-from torch_keel.vulkan.adapter import Adapter
-from torch_keel.vulkan.driver import Driver
-from torch_keel.vulkan.errors import DriverError
+from torch_keel.settings import settings
 
 _MOST_KEPT = 2**26  # bytes of an upload that is copied, so that it can wait in the backlog
 

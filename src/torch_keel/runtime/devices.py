@@ -12,14 +12,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
+from torch_keel.drivers.adapter import KINDS, Adapter
+from torch_keel.drivers.errors import DriverError
+from torch_keel.drivers.limits import Limits, limits_of
+from torch_keel.drivers.vulkan import instance
 from torch_keel.runtime import interrupts
 from torch_keel.runtime.device import Device
 from torch_keel.runtime.errors import DeviceUnavailableError
-from torch_keel.runtime.limits import Limits, limits_of
-from torch_keel.runtime.settings import settings
-from torch_keel.vulkan import instance
-from torch_keel.vulkan.adapter import KINDS, Adapter
-from torch_keel.vulkan.errors import DriverError
+from torch_keel.settings import settings
 
 _REMEDIES = {
     "win32": "Install your GPU maker's current driver, which includes Vulkan.",

@@ -7,7 +7,7 @@ import hashlib
 import os
 import tempfile
 
-from torch_keel.runtime.settings import settings
+from torch_keel.settings import settings
 
 _LARGEST = 256 * 2**20  # a cache past this starts afresh
 

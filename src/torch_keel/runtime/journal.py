@@ -7,8 +7,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from torch_keel.runtime.limits import MiB
-from torch_keel.runtime.plan import Plan
+from torch_keel.drivers.limits import MiB
+from torch_keel.plans.plan import Plan
 from torch_keel.runtime.storage import Cause, Storage
 
 MOST_EVENTS = 400_000

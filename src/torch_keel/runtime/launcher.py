@@ -6,16 +6,16 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from torch_keel.drivers.limits import Limits
+from torch_keel.drivers.vulkan.commands import Recorder
+from torch_keel.drivers.vulkan.driver import Driver
+from torch_keel.plans.plan import Block, Plan, Step
+from torch_keel.plans.programs import Program, Programs
 from torch_keel.runtime import shortcut
-from torch_keel.runtime.limits import Limits
-from torch_keel.runtime.memory import Memory
+from torch_keel.runtime.allocator import Memory
 from torch_keel.runtime.pace import WORTH_TIMING
-from torch_keel.runtime.plan import Block, Plan, Step
-from torch_keel.runtime.programs import Program, Programs
 from torch_keel.runtime.storage import Storage
 from torch_keel.runtime.stream import Stream
-from torch_keel.vulkan.commands import Recorder
-from torch_keel.vulkan.driver import Driver
 
 _PUSHED = struct.Struct("qQ")  # for arguments in memory: the first workgroup, and their address
 _HOST_PENALTY = 64  # a discrete GPU's own memory against its bus

@@ -6,10 +6,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from torch_keel.drivers.adapter import Adapter
+from torch_keel.drivers.errors import DriverError
+from torch_keel.drivers.vulkan.driver import Driver
 from torch_keel.runtime.errors import DeviceUnavailableError
-from torch_keel.vulkan.adapter import Adapter
-from torch_keel.vulkan.driver import Driver
-from torch_keel.vulkan.errors import DriverError
 
 MOST_TRIES = 3  # recoveries in a row with no new work done between them
 _RESETS, _WINDOW = 3, 60.0  # Windows halts after about five resets in a minute

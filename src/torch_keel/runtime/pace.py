@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from torch_keel.runtime.limits import Limits
-from torch_keel.runtime.plan import Step
-from torch_keel.runtime.programs import Program
+from torch_keel.drivers.limits import Limits
+from torch_keel.plans.plan import Step
+from torch_keel.plans.programs import Program
 
 WORTH_TIMING = 5e-5  # seconds; below it the estimate hardly matters
 _FASTEST_GAIN = 32  # one measurement raises a kernel's supposed speed by at most this

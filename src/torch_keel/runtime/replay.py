@@ -14,15 +14,15 @@ from typing import Any
 
 import numpy as np
 
+from torch_keel.drivers.errors import DriverMemoryError
+from torch_keel.drivers.vulkan.commands import MOST_UPDATED, Secondary
+from torch_keel.drivers.vulkan.driver import Allocation, Driver
+from torch_keel.plans.plan import Block, Plan, Step
 from torch_keel.runtime.batch import MOST_LAUNCHES
 from torch_keel.runtime.launcher import Launcher
 from torch_keel.runtime.pace import WORTH_TIMING
-from torch_keel.runtime.plan import Block, Plan, Step
 from torch_keel.runtime.storage import Storage
 from torch_keel.runtime.stream import Stream
-from torch_keel.vulkan.commands import MOST_UPDATED, Secondary
-from torch_keel.vulkan.driver import Allocation, Driver
-from torch_keel.vulkan.errors import DriverMemoryError
 
 _MOST_WARM_UPS = 16  # runs; a step whose time is still unknown after them is left to the launcher
 _SHORT, _CHUNK = 1 / 8, 1 / 2  # shares of a submission's time. The launcher keeps timing a step that is not short

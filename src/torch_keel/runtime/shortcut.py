@@ -13,9 +13,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from torch_keel.plans.plan import Block, Plan, Step
+from torch_keel.runtime.allocator import Memory, block_size
 from torch_keel.runtime.batch import MOST_LAUNCHES
-from torch_keel.runtime.memory import Memory, block_size
-from torch_keel.runtime.plan import Block, Plan, Step
 from torch_keel.runtime.storage import Storage
 from torch_keel.runtime.stream import Stream
 

@@ -11,18 +11,18 @@ import time
 from collections import Counter, deque
 from typing import Any
 
+from torch_keel.drivers.errors import DriverMemoryError
+from torch_keel.drivers.limits import Limits
+from torch_keel.drivers.vulkan.driver import Driver
 from torch_keel.lang.control import FAULT_BYTES
+from torch_keel.plans.plan import Plan, Step
+from torch_keel.plans.programs import Program
 from torch_keel.runtime import interrupts
 from torch_keel.runtime.batch import MOST_LAUNCHES, STAMPS, Batch, Ring, Span
 from torch_keel.runtime.faults import CLEAR, Faults
-from torch_keel.runtime.limits import Limits
 from torch_keel.runtime.pace import Pace
-from torch_keel.runtime.plan import Plan, Step
 from torch_keel.runtime.pool import Block
-from torch_keel.runtime.programs import Program
 from torch_keel.runtime.storage import Storage
-from torch_keel.vulkan.driver import Driver
-from torch_keel.vulkan.errors import DriverMemoryError
 
 _BUDGETS_IN_FLIGHT = 4
 _STEADY_SECONDS = 1.2e-3

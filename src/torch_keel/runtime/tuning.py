@@ -9,12 +9,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from torch_keel.plans.plan import Plan
 from torch_keel.runtime import disk_cache
+from torch_keel.runtime.allocator import NoRoomError
 from torch_keel.runtime.connection import Connection
-from torch_keel.runtime.memory import NoRoomError
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.settings import settings
 from torch_keel.runtime.storage import Storage
+from torch_keel.settings import settings
 
 if TYPE_CHECKING:
     from torch_keel.runtime.device import Device

@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
+from torch_keel.bridge import planning
 from torch_keel.kernels.linalg import seating
-from torch_keel.ops import planning
-from torch_keel.runtime.plan import Plan
+from torch_keel.plans.plan import Plan
 
 
 @pytest.fixture

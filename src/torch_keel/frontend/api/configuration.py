@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_keel.runtime.settings import settings
+from torch_keel.settings import settings
 
 NAMES = ("fallback", "recover", "autotune", "fusion", "checked", "visible_devices", "memory_limit", "cache_dir")
 

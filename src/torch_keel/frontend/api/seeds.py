@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import torch
 
+from torch_keel.bridge import generators
 from torch_keel.frontend.api.selection import DeviceLike, index_of
-from torch_keel.ops import generators
 from torch_keel.runtime import devices
 
 

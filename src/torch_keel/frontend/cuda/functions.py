@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from torch_keel.bridge import generators
 from torch_keel.frontend import NAME, api, names
 from torch_keel.frontend.api.selection import DeviceLike, index_of
 from torch_keel.frontend.wrapping import around
-from torch_keel.ops import generators
 
 # Scripts compare this with 8.0 to learn whether they may use bfloat16, TF32 and fused attention.
 CAPABILITY = (8, 0)

@@ -14,7 +14,18 @@ from torch_keel.frontend.import_hook import when_imported
 from torch_keel.frontend.patches.generator import Generator
 from torch_keel.frontend.wrapping import around
 
-_NOT_TRACED = ("frontend.api", "frontend.guard", "ops", "kernels", "runtime", "lang", "vulkan")
+_NOT_TRACED = (
+    "frontend.api",
+    "frontend.guard",
+    "ops",
+    "bridge",
+    "kernels",
+    "runtime",
+    "plans",
+    "drivers",
+    "lang",
+    "settings",
+)
 
 
 def _backend(module: Any, examples: Any, **options: Any) -> Any:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_keel.bridge import tensors
 from torch_keel.frontend.wrapping import around
-from torch_keel.ops import tensors
 
 
 @functools.cache

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
+from torch_keel.bridge import tensors
 from torch_keel.frontend import NAME, names
 from torch_keel.frontend.api.selection import index_of
 from torch_keel.frontend.wrapping import around
-from torch_keel.ops import storages, tensors
+from torch_keel.ops.creating import storages
 
 
 def _construct(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._ops import OpOverload
 
-from torch_keel.ops import registry, tensors
+from torch_keel.bridge import registry, tensors
 
 _Key = torch._C.DispatchKey
 
@@ -33,7 +33,7 @@ def _gradient_like(grad: Tensor, _sizes: Any, shape: Any, *_: Any, **__: Any) ->
 @functools.cache
 def install() -> None:
     """At the first compilation, once the ops are loaded."""
-    for name in registry.KERNELS:
+    for name in registry.OPS:
         if not name.lstrip("_").startswith("upsample_") or name.endswith("_backward"):
             continue
         op, general, backward = (registry.find(name + each) for each in ("", ".vec", "_backward"))

@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.attention.problem import Attention, Dropout
-from torch_keel.kernels.elementwise import copy, elementwise, fill
-from torch_keel.kernels.layout import ceil_div
-from torch_keel.kernels.matmul import matmul, multiply, scaled_sum
-from torch_keel.kernels.normalize import Stage, normalize
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import State, Sum
-from torch_keel.kernels.softmax import Peak, first, weighted
+from torch_keel.kernels.gemm.matmul import matmul, multiply, scaled_sum
+from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.kernels.general.elementwise import copy, elementwise, fill
+from torch_keel.kernels.general.normalize import Stage, normalize
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import State, Sum
+from torch_keel.kernels.nn.softmax import Peak, first, weighted
 from torch_keel.lang import maths
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View, positions
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View, positions
 
 _MOST_SCORES = 2**24  # in one tile
 _CAUSAL_ROWS = 256  # at least, in a tile that skips the keys after its last query

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.attention.operands import Rows
-from torch_keel.kernels.layout import ceil_div
+from torch_keel.kernels.general.coordinates import ceil_div
 
 Table = Sequence[Sequence[Any]]
 

@@ -13,14 +13,14 @@ from torch_keel.kernels.attention import composed, passes, tiles
 from torch_keel.kernels.attention.engine import Job, Tile
 from torch_keel.kernels.attention.operands import Operand
 from torch_keel.kernels.attention.problem import Attention
-from torch_keel.kernels.elementwise import elementwise
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
-from torch_keel.kernels.layout import ceil_div
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Reducer, State, Sum
-from torch_keel.kernels.softmax import first
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Reducer, State, Sum
+from torch_keel.kernels.nn.softmax import first
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _WORTH_SPLITTING = 1024  # streamed rows; fewer take less time than a second launch
 _LEAST_SPLIT = 256

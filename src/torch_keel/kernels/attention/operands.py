@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.layout import dot, known
-from torch_keel.runtime.view import View
+from torch_keel.kernels.general.coordinates import dot, known
+from torch_keel.plans.view import View
 
 
 class Operand(NamedTuple):

@@ -12,7 +12,7 @@ from torch_keel import lang as k
 from torch_keel.kernels.attention.engine import Job, Table, Tile
 from torch_keel.kernels.attention.operands import Operand, Rows
 from torch_keel.kernels.attention.problem import Dropout
-from torch_keel.kernels.layout import ceil_div
+from torch_keel.kernels.general.coordinates import ceil_div
 from torch_keel.lang import maths
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels import philox
-from torch_keel.runtime.view import View
+from torch_keel.kernels.random import philox
+from torch_keel.plans.view import View
 
 _GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio
 _MIXERS = (0x7FEB352D, 0x846CA68B)  # Chris Wellons's "lowbias32"

@@ -8,7 +8,7 @@ from typing import Any
 from torch_keel import lang as k
 from torch_keel.kernels.attention.engine import Engine, Job, Table, Tile, padded
 from torch_keel.kernels.attention.operands import Rows, shares
-from torch_keel.kernels.layout import ceil_div, power_of_two
+from torch_keel.kernels.general.coordinates import ceil_div, power_of_two
 
 _PAD = 4  # shifts each line to other banks, and keeps it aligned
 _UNROLLED = 8  # depth in one iteration

@@ -8,7 +8,7 @@ from torch_keel.kernels.attention.few_rows import FewRows, run_of
 from torch_keel.kernels.attention.registers import Registers
 from torch_keel.kernels.attention.tensor_cores import TensorCores
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
-from torch_keel.kernels.layout import ceil_div, power_of_two
+from torch_keel.kernels.general.coordinates import ceil_div, power_of_two
 
 _IN_REGISTERS = [
     Tile(Registers, 128, 64, 64, 8, 64),

@@ -15,12 +15,12 @@ from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.convolution.window import Window
-from torch_keel.kernels.layout import Strided, ceil_div, divisors, unravel
-from torch_keel.kernels.matmul import scaled_sum
-from torch_keel.kernels.reduce import fold
-from torch_keel.kernels.reducers import Sum
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.kernels.gemm.matmul import scaled_sum
+from torch_keel.kernels.general.coordinates import Strided, ceil_div, divisors, unravel
+from torch_keel.kernels.general.reduce import fold
+from torch_keel.kernels.general.reducers import Sum
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _MOST_ROWS = 8
 _FILLS_A_CORE = 2048  # outputs

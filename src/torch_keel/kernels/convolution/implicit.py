@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.convolution.window import Window, within
-from torch_keel.kernels.elementwise import contiguous, copy, fill
 from torch_keel.kernels.gemm import Matrix, product
+from torch_keel.kernels.gemm.matmul import scaled_sum
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
-from torch_keel.kernels.layout import ceil_div, divisors, dot, known, unravel
-from torch_keel.kernels.matmul import scaled_sum
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View, dense_strides
+from torch_keel.kernels.general.coordinates import ceil_div, divisors, dot, known, unravel
+from torch_keel.kernels.general.elementwise import contiguous, copy, fill
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View, dense_strides
 
 _VECTOR, _WORTH_PADDING = 8, 16  # channels
 _REUSED = 256  # pixels from which it pays to copy the weights into the order that the product reads them

@@ -8,10 +8,10 @@ from types import ModuleType
 
 from torch_keel.kernels.convolution import direct, implicit, winograd
 from torch_keel.kernels.convolution.window import Window
-from torch_keel.kernels.elementwise import copy, fill
-from torch_keel.kernels.layout import ceil_div
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.kernels.general.elementwise import copy, fill
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _THIN = 4  # output channels in a group
 _FEW_CHANNELS = 32  # below this, Winograd's transforms cost more than it saves, and it is not tried

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.layout import unravel
+from torch_keel.kernels.general.coordinates import unravel
 
 
 def within(position: Any, size: Any) -> Any:

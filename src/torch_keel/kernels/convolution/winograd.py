@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.convolution.window import Window, within
-from torch_keel.kernels.elementwise import for_each
-from torch_keel.kernels.layout import Strided, ceil_div, dot, known
-from torch_keel.kernels.matmul import matmul
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View, dense_strides
+from torch_keel.kernels.gemm.matmul import matmul
+from torch_keel.kernels.general.coordinates import Strided, ceil_div, dot, known
+from torch_keel.kernels.general.elementwise import for_each
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View, dense_strides
 
 Table = tuple[tuple[float, ...], ...]
 

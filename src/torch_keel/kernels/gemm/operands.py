@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.layout import divisors, dot, known, unravel
-from torch_keel.runtime.view import View, merged
+from torch_keel.kernels.general.coordinates import divisors, dot, known, unravel
+from torch_keel.plans.view import View, merged
 
 
 class Axes(NamedTuple):

@@ -12,11 +12,11 @@ from torch_keel.kernels.gemm.operands import Matrix, Result
 from torch_keel.kernels.gemm.registers import gemm
 from torch_keel.kernels.gemm.schedule import Extent, Tile
 from torch_keel.kernels.gemm.tensor_cores import gemm_on_tensor_cores
-from torch_keel.kernels.layout import ceil_div, divisors, unravel
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Sum
-from torch_keel.runtime.plan import Plan, task
-from torch_keel.runtime.view import View
+from torch_keel.kernels.general.coordinates import ceil_div, divisors, unravel
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Sum
+from torch_keel.plans.plan import Plan, task
+from torch_keel.plans.view import View
 
 _MOST_SUMMED = 32  # partial sums that one invocation adds up
 

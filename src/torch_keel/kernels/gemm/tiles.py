@@ -8,7 +8,7 @@ from torch_keel import lang as k
 from torch_keel.kernels.gemm import registers, tensor_cores
 from torch_keel.kernels.gemm.operands import Matrix
 from torch_keel.kernels.gemm.schedule import Tile
-from torch_keel.kernels.layout import ceil_div
+from torch_keel.kernels.general.coordinates import ceil_div
 
 # With each tile, its speed when the device is full, against the first one's.
 _IN_REGISTERS = {

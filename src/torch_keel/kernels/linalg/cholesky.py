@@ -6,8 +6,8 @@ import functools
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import fill
-from torch_keel.kernels.layout import ceil_div
+from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.kernels.general.elementwise import fill
 from torch_keel.kernels.linalg.diagonals import first_failure
 from torch_keel.kernels.linalg.matrices import (
     PANEL,
@@ -25,8 +25,8 @@ from torch_keel.kernels.linalg.seating import Seating, in_subgroup, launch, seat
 from torch_keel.kernels.linalg.subgroups import cholesky_by_rows, cholesky_panel
 from torch_keel.kernels.linalg.team import Team, less_products, steps
 from torch_keel.kernels.linalg.triangular import solve_triangular
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def cholesky(count: Any, source: Any, factor: Any, info: Any, n: Any, *, seating: Seating) -> None:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.kernels.general.reduce import fold
+from torch_keel.kernels.general.reducers import Extreme, Product, Reducer, State
 from torch_keel.kernels.linalg.matrices import Matrices, count_of
 from torch_keel.kernels.linalg.numbers import quotient, real
-from torch_keel.kernels.reduce import fold
-from torch_keel.kernels.reducers import Extreme, Product, Reducer, State
 from torch_keel.lang import maths
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _NONE = 2**31 - 1
 

@@ -6,19 +6,19 @@ import functools
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise, generate
-from torch_keel.kernels.layout import Strided, ceil_div
+from torch_keel.kernels.gemm.matmul import matmul
+from torch_keel.kernels.general.coordinates import Strided, ceil_div
+from torch_keel.kernels.general.elementwise import elementwise, generate
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Extreme, Sum
 from torch_keel.kernels.linalg.matrices import PANEL, block, column_major, flag, panels, subtract_product
 from torch_keel.kernels.linalg.numbers import quotient, real, rough_size, squared
 from torch_keel.kernels.linalg.seating import Seating, launch, seat
 from torch_keel.kernels.linalg.team import Team, steps
 from torch_keel.kernels.linalg.triangular import solve_triangular
-from torch_keel.kernels.matmul import matmul
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Extreme, Sum
 from torch_keel.lang import maths
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _scaled_square(x: Any, largest: Any) -> Any:

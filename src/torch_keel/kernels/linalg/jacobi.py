@@ -13,18 +13,18 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import copy, generate
-from torch_keel.kernels.layout import Strided, ceil_div, power_of_two
+from torch_keel.kernels.gemm.matmul import matmul
+from torch_keel.kernels.general.coordinates import Strided, ceil_div, power_of_two
+from torch_keel.kernels.general.elementwise import copy, generate
+from torch_keel.kernels.general.reduce import fold
+from torch_keel.kernels.general.reducers import Sum
 from torch_keel.kernels.linalg.matrices import PANEL, column_major, conjugated, flag, identity, subtract_product
 from torch_keel.kernels.linalg.numbers import epsilon, real, squared
 from torch_keel.kernels.linalg.seating import Seating, capacity, in_registers, in_shared, launch
 from torch_keel.kernels.linalg.team import Team, steps
-from torch_keel.kernels.matmul import matmul
-from torch_keel.kernels.reduce import fold
-from torch_keel.kernels.reducers import Sum
 from torch_keel.lang import maths
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 MOST_SWEEPS = 60
 _USUAL_SWEEPS = 10

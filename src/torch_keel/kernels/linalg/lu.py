@@ -6,8 +6,10 @@ import functools
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import copy, elementwise, fill
-from torch_keel.kernels.layout import ceil_div
+from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.kernels.general.elementwise import copy, elementwise, fill
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import ArgExtreme
 from torch_keel.kernels.linalg import matrices
 from torch_keel.kernels.linalg.diagonals import first_failure
 from torch_keel.kernels.linalg.matrices import block, column_major, flag, panels, subtract_product
@@ -16,10 +18,8 @@ from torch_keel.kernels.linalg.seating import Seating, launch, seat
 from torch_keel.kernels.linalg.subgroups import lu_by_rows
 from torch_keel.kernels.linalg.team import Team, less_products, steps
 from torch_keel.kernels.linalg.triangular import interchange, solve_triangular
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import ArgExtreme
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _eliminate(team: Team, j: Any, rows: Any, columns: Any, pivoting: Any) -> tuple[Any, Any]:

@@ -6,11 +6,11 @@ import math
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise, for_each, generate
-from torch_keel.kernels.layout import divisors, dot, unravel
-from torch_keel.kernels.matmul import matmul
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import Shape, View, dense_strides, merged
+from torch_keel.kernels.gemm.matmul import matmul
+from torch_keel.kernels.general.coordinates import divisors, dot, unravel
+from torch_keel.kernels.general.elementwise import elementwise, for_each, generate
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import Shape, View, dense_strides, merged
 
 PANEL = 32  # columns in a step of a blocked algorithm
 _THIN = 4  # columns

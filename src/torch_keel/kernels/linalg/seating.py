@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.layout import ceil_div, power_of_two
+from torch_keel.kernels.general.coordinates import ceil_div, power_of_two
 from torch_keel.kernels.linalg.matrices import PANEL, Matrices, count_of
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 REGISTER_BYTES = 640  # of a matrix in one invocation: with the temporaries, about as many as any GPU has
 _UNROLL_FROM = 256  # matrices; fewer do not repay compiling a kernel for their exact size

@@ -6,17 +6,17 @@ import math
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import for_each, generate
-from torch_keel.kernels.layout import Strided
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import for_each, generate
+from torch_keel.kernels.general.reduce import fold, reduce
+from torch_keel.kernels.general.reducers import Extreme, Sum
 from torch_keel.kernels.linalg import householder
 from torch_keel.kernels.linalg.jacobi import halves, is_small
 from torch_keel.kernels.linalg.matrices import column_major, diagonal, flag, identity
 from torch_keel.kernels.linalg.numbers import real, squared
-from torch_keel.kernels.reduce import fold, reduce
-from torch_keel.kernels.reducers import Extreme, Sum
 from torch_keel.lang import maths
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _element(at: Any, a: Strided, hermitian: bool) -> Any:

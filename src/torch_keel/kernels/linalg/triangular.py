@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import for_each
+from torch_keel.kernels.general.elementwise import for_each
 from torch_keel.kernels.linalg.matrices import PANEL, Matrices, Matrix, block, count_of, flag, panels, subtract_product
 from torch_keel.kernels.linalg.numbers import quotient
 from torch_keel.kernels.linalg.seating import capacity
 from torch_keel.kernels.linalg.team import steps
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _substitute(at: Any, triangles: Any, sides: Any, n: Any, upper: Any, unit: Any, room: int) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
+from torch_keel.bridge import ask_cpu, registry
+from torch_keel.bridge.dtypes import DTYPES
 from torch_keel.lang import maths
-from torch_keel.ops import inference, registry
-from torch_keel.ops.dtypes import DTYPES
 from torch_keel.ops.elementwise.definitions import DEFINITIONS, define
 from torch_keel.ops.elementwise.operands import constant
 
@@ -115,7 +115,7 @@ def _angle(x: Any) -> Any:
     if x.type.is_complex:
         return maths.atan2(x.imag, x.real)
     # PyTorch 2.16 goes by the sign bit, and earlier ones take -0 for 0.
-    by_sign = inference.on_stand_ins(lambda: torch.tensor(-0.0, device="cpu").angle().item() > 0)
+    by_sign = ask_cpu.on_stand_ins(lambda: torch.tensor(-0.0, device="cpu").angle().item() > 0)
     return k.where(k.isnan(x), x, k.cast(k.signbit(x) if by_sign else x < 0, x.type) * math.pi)
 
 

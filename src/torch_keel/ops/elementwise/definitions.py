@@ -16,13 +16,13 @@ import torch
 from torch._ops import OpOverload
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
-from torch_keel.ops import overlap, registry
+from torch_keel.bridge import overlap, registry
+from torch_keel.bridge.layouts import broadcast, elementwise_strides
+from torch_keel.bridge.planning import operation
+from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.ops.elementwise import operands
-from torch_keel.ops.layouts import broadcast, elementwise_strides
-from torch_keel.ops.planning import operation
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 @dataclass(frozen=True, eq=False)

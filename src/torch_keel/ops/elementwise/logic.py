@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
+from torch_keel.bridge import overlap, registry
 from torch_keel.lang import maths
-from torch_keel.ops import overlap, registry
 from torch_keel.ops.elementwise.definitions import define
 
 
@@ -80,14 +80,14 @@ define("lcm", lambda a, b: abs(maths.trunc_divide(a, _gcd(a, b)) * b), cost=1000
 
 def _reading_wider_values(name: str) -> None:
     """The CPU refuses to fill with a value that does not fit, so one of a wider dtype is read back to be checked."""
-    kernel = registry.KERNELS[name]
+    kernel = registry.OPS[name]
 
     @functools.wraps(kernel)
     def fill(x: Any, mask: Any, value: Any) -> Any:
         is_wider = isinstance(value, torch.Tensor) and torch.promote_types(x.dtype, value.dtype) != x.dtype
         return kernel(x, mask, value.cpu() if is_wider and not value.dim() else value)
 
-    registry.KERNELS[name] = fill
+    registry.OPS[name] = fill
 
 
 _reading_wider_values("masked_fill.Tensor")

@@ -11,9 +11,9 @@ import torch
 from torch._ops import OpOverload
 
 from torch_keel import lang as k
-from torch_keel.ops import inference
-from torch_keel.ops.dtypes import DTYPES, element_of
-from torch_keel.runtime.view import View
+from torch_keel.bridge import ask_cpu
+from torch_keel.bridge.dtypes import DTYPES, element_of
+from torch_keel.plans.view import View
 
 _NUMERIC = {"Tensor", "number", "float"}
 
@@ -76,7 +76,7 @@ def _on_cpu(op: OpOverload, sketches: Sequence[Any]) -> tuple[list[Any], Any]:
 
 
 def _ask(op: OpOverload, sketches: Sequence[Any]) -> tuple[list[Any], Any]:
-    return inference.on_stand_ins(lambda: _on_cpu(op, sketches))
+    return ask_cpu.on_stand_ins(lambda: _on_cpu(op, sketches))
 
 
 def promote(op: OpOverload, functional: OpOverload, values: Sequence[Any]) -> tuple[k.Element, list[k.Element]]:
@@ -100,7 +100,7 @@ def _promote(op: OpOverload, functional: OpOverload, _default: Any, *sketches: A
 @functools.cache
 def _cpu_saturates_bounds() -> bool:
     """PyTorch 2.16 takes a bound beyond an integer dtype as no bound. Earlier ones raise, or wrap it round."""
-    return inference.on_stand_ins(lambda: torch.zeros((), dtype=torch.uint8, device="cpu").clamp(min=-1).item() == 0)
+    return ask_cpu.on_stand_ins(lambda: torch.zeros((), dtype=torch.uint8, device="cpu").clamp(min=-1).item() == 0)
 
 
 def checked(

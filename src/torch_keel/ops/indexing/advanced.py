@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.lookup import Lookup, Rule, gather
-from torch_keel.kernels.scatter import accumulate, store
-from torch_keel.ops import tensors
-from torch_keel.ops.checks import must_repeat
+from torch_keel.bridge import tensors
+from torch_keel.bridge.checks import must_repeat
+from torch_keel.bridge.layouts import broadcast, elementwise_strides
+from torch_keel.bridge.overlap import refuse_sharing, share_storage
+from torch_keel.bridge.planning import operation
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.lookup import Lookup, Rule, gather
+from torch_keel.kernels.indexing.scatter import accumulate, store
 from torch_keel.ops.indexing.masks import masked_select
-from torch_keel.ops.layouts import broadcast, elementwise_strides
-from torch_keel.ops.overlap import refuse_sharing, share_storage
-from torch_keel.ops.planning import operation
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _MASKS = (torch.bool, torch.uint8)
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import as_bits, elementwise, fill, generate
-from torch_keel.kernels.layout import Strided
-from torch_keel.kernels.lookup import Lookup, Places, Rule
-from torch_keel.kernels.reduce import fold
-from torch_keel.kernels.reducers import ArgExtreme, Sum, average
-from torch_keel.kernels.scatter import accumulate
-from torch_keel.kernels.search import bisect_cost
-from torch_keel.kernels.segments import Segments, checked_offsets, reduce_segments
-from torch_keel.ops.checks import must_repeat
+from torch_keel.bridge.checks import must_repeat
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import as_bits, elementwise, fill, generate
+from torch_keel.kernels.general.lookup import Lookup, Places, Rule
+from torch_keel.kernels.general.reduce import fold
+from torch_keel.kernels.general.reducers import ArgExtreme, Sum, average
+from torch_keel.kernels.indexing.scatter import accumulate
+from torch_keel.kernels.reducing.search import bisect_cost
+from torch_keel.kernels.reducing.segments import Segments, checked_offsets, reduce_segments
 from torch_keel.ops.indexing.embeddings import embedding_backward, refuse_sparse_gradient
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _SUM, _MEAN, _MAX = range(3)
 

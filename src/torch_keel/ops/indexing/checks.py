@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from torch_keel.ops.layouts import with_axis, wrap_axis
-from torch_keel.runtime.view import View
+from torch_keel.bridge.layouts import with_axis, wrap_axis
+from torch_keel.plans.view import View
 
 
 def axis_for_elements(x: View, dim: int, index: View, source: View | None = None) -> int:

@@ -7,17 +7,17 @@ from typing import Any, NoReturn
 import torch
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import as_bits, elementwise, fill, reshaped
-from torch_keel.kernels.lookup import Lookup, Rule, gather
-from torch_keel.kernels.reducers import average
-from torch_keel.kernels.scatter import accumulate, store
-from torch_keel.ops.checks import must_repeat
-from torch_keel.ops.inference import rehearse
-from torch_keel.ops.planning import planned
+from torch_keel.bridge.ask_cpu import rehearse
+from torch_keel.bridge.checks import must_repeat
+from torch_keel.bridge.planning import planned
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.elementwise import as_bits, elementwise, fill, reshaped
+from torch_keel.kernels.general.lookup import Lookup, Rule, gather
+from torch_keel.kernels.general.reducers import average
+from torch_keel.kernels.indexing.scatter import accumulate, store
 from torch_keel.ops.reducing.statistics import vector_norm
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 aten = torch.ops.aten
 

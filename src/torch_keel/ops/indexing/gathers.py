@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import torch
 
-from torch_keel.kernels import lookup as kernels
-from torch_keel.kernels.elementwise import reshaped
-from torch_keel.kernels.lookup import Lookup, Rule
+from torch_keel.bridge.ask_cpu import rehearse
+from torch_keel.bridge.layouts import with_axis, wrap_axis
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general import lookup as kernels
+from torch_keel.kernels.general.elementwise import reshaped
+from torch_keel.kernels.general.lookup import Lookup, Rule
 from torch_keel.ops.indexing.checks import axis_for_elements, vector
-from torch_keel.ops.inference import rehearse
-from torch_keel.ops.layouts import with_axis, wrap_axis
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 aten = torch.ops.aten
 

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.compact import for_each_set, pack
-from torch_keel.kernels.elementwise import copy, fill, generate, reshaped
-from torch_keel.kernels.layout import Strided, divisors, unravel
-from torch_keel.kernels.reducers import Sum
-from torch_keel.kernels.runs import movable
-from torch_keel.kernels.scan import scan_with
-from torch_keel.kernels.search import bisect, bisect_cost
-from torch_keel.ops import inference, overlap
-from torch_keel.ops.dtypes import element_of
-from torch_keel.ops.layouts import broadcast
-from torch_keel.ops.planning import operation, planned
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View, dense_strides
+from torch_keel.bridge import ask_cpu, overlap
+from torch_keel.bridge.dtypes import element_of
+from torch_keel.bridge.layouts import broadcast
+from torch_keel.bridge.planning import operation, planned
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.coordinates import Strided, divisors, unravel
+from torch_keel.kernels.general.elementwise import copy, fill, generate, reshaped
+from torch_keel.kernels.general.reducers import Sum
+from torch_keel.kernels.general.runs import movable
+from torch_keel.kernels.general.scan import scan_with
+from torch_keel.kernels.indexing.compact import for_each_set, pack
+from torch_keel.kernels.reducing.search import bisect, bisect_cost
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View, dense_strides
 
 aten = torch.ops.aten
 
@@ -135,7 +135,7 @@ def _end(_: Any, position: Any, state: Any, repeats: Strided, ends: Any) -> None
 
 
 def _plan_ends(plan: Plan, repeats: View) -> View:
-    inference.on_stand_ins(aten.repeat_interleave.Tensor, repeats)
+    ask_cpu.on_stand_ins(aten.repeat_interleave.Tensor, repeats)
     ends = plan.empty(repeats.shape, k.int64)
     scan_with(plan, Sum(k.i64), (1, repeats.numel), _repeats, _end, Strided.of(repeats), ends)
     return ends

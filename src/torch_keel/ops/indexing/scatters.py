@@ -12,22 +12,22 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import copy, elementwise, fill, reshaped
-from torch_keel.kernels.lookup import Lookup, Rule
-from torch_keel.kernels.reducers import average
-from torch_keel.kernels.scatter import accumulate, store
+from torch_keel.bridge import overlap, registry
+from torch_keel.bridge.ask_cpu import rehearse
+from torch_keel.bridge.checks import must_repeat
+from torch_keel.bridge.dtypes import DTYPES
+from torch_keel.bridge.layouts import preserved_strides, with_axis, wrap_axis
+from torch_keel.bridge.overlap import refuse_sharing
+from torch_keel.bridge.planning import Planner, operation
+from torch_keel.kernels.general.elementwise import copy, elementwise, fill, reshaped
+from torch_keel.kernels.general.lookup import Lookup, Rule
+from torch_keel.kernels.general.reducers import average
+from torch_keel.kernels.indexing.scatter import accumulate, store
 from torch_keel.lang import maths
-from torch_keel.ops import overlap, registry
-from torch_keel.ops.checks import must_repeat
-from torch_keel.ops.dtypes import DTYPES
-from torch_keel.ops.fills import fitting
+from torch_keel.ops.creating.fills import fitting
 from torch_keel.ops.indexing.checks import axis_for_elements, vector
-from torch_keel.ops.inference import rehearse
-from torch_keel.ops.layouts import preserved_strides, with_axis, wrap_axis
-from torch_keel.ops.overlap import refuse_sharing
-from torch_keel.ops.planning import Planner, operation
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 aten = torch.ops.aten
 

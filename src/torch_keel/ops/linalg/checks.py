@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torch_keel.ops.checks import require
-from torch_keel.ops.dtypes import DTYPES
-from torch_keel.ops.layouts import broadcast
-from torch_keel.runtime.view import Shape, View
+from torch_keel.bridge.checks import require
+from torch_keel.bridge.dtypes import DTYPES
+from torch_keel.bridge.layouts import broadcast
+from torch_keel.plans.view import Shape, View
 
 _LAPACK = torch.float32, torch.float64, torch.complex64, torch.complex128
 

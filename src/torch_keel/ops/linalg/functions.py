@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise, generate, reshaped
-from torch_keel.kernels.layout import Strided
+from torch_keel.bridge.checks import require
+from torch_keel.bridge.layouts import broadcast, wrap_axis
+from torch_keel.bridge.planning import operation, planned
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.gemm.matmul import matmul
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import elementwise, generate, reshaped
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Extreme, Sum
 from torch_keel.kernels.linalg.matrices import count_of
-from torch_keel.kernels.matmul import matmul
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Extreme, Sum
 from torch_keel.lang import maths
-from torch_keel.ops.checks import require
-from torch_keel.ops.layouts import broadcast, wrap_axis
 from torch_keel.ops.linalg import checks
-from torch_keel.ops.planning import operation, planned
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 # Taylor's series is summed as a polynomial in the fourth power, whose coefficients are cubics. Up to this norm, the
 # terms left out are below the precision.

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_keel.ops import registry
-from torch_keel.ops.checks import require
+from torch_keel.bridge import registry
+from torch_keel.bridge.checks import require
+from torch_keel.bridge.registry import direct
 from torch_keel.ops.linalg import checks
-from torch_keel.ops.registry import direct
 
 _OP = "torch.linalg.lstsq"
 _DRIVERS = "gels", "gelsy", "gelsd", "gelss"
@@ -83,7 +83,7 @@ def _without_float64(name: str) -> None:
         return getattr(torch.ops.aten, name).atol_rtol_tensor(a, atol=absolute, rtol=relative, hermitian=hermitian)
 
     registry.register(f"{name}.atol_rtol_float", kernel)
-    registry.AUTOGRAD_KERNELS[f"{name}.atol_rtol_float"] = kernel
+    registry.AUTOGRAD_OPS[f"{name}.atol_rtol_float"] = kernel
 
 
 _without_float64("linalg_pinv")

@@ -10,19 +10,19 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import copy
+from torch_keel.bridge import registry
+from torch_keel.bridge.ask_cpu import on_stand_ins
+from torch_keel.bridge.checks import require
+from torch_keel.bridge.planning import operation, planned
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.elementwise import copy
 from torch_keel.kernels.linalg import diagonals, lu, matrices
 from torch_keel.kernels.linalg.matrices import column_major, conjugated, count_of, triangle
 from torch_keel.kernels.linalg.triangular import interchange
-from torch_keel.ops import registry
-from torch_keel.ops.checks import require
-from torch_keel.ops.inference import on_stand_ins
 from torch_keel.ops.linalg import checks
 from torch_keel.ops.linalg.checks import raise_for
-from torch_keel.ops.planning import operation, planned
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import Shape, View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import Shape, View
 
 aten = torch.ops.aten
 
@@ -124,7 +124,7 @@ def _solve_under_autograd(a: Tensor, b: Tensor, **options: bool) -> Any:
         return aten.linalg_solve_ex.default(a, b, **options)
 
 
-registry.AUTOGRAD_KERNELS["linalg_solve_ex"] = _solve_under_autograd
+registry.AUTOGRAD_OPS["linalg_solve_ex"] = _solve_under_autograd
 
 
 def _check_pivots(op: str, factors: View, pivots: View) -> None:

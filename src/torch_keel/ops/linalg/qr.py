@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from torch_keel.kernels.elementwise import copy, reshaped
+from torch_keel.bridge.checks import require
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.elementwise import copy, reshaped
 from torch_keel.kernels.linalg import householder
 from torch_keel.kernels.linalg.matrices import column_major, conjugated, count_of, identity, triangle
-from torch_keel.ops.checks import require
 from torch_keel.ops.linalg import checks
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def flat(plan: Plan, view: View, axes: int = 2) -> View:

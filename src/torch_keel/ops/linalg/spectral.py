@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
+from torch_keel.bridge.checks import require
+from torch_keel.bridge.planning import operation
+from torch_keel.bridge.registry import direct
 from torch_keel.kernels.linalg import jacobi, spectral
 from torch_keel.kernels.linalg.matrices import column_major, conjugated, identity
-from torch_keel.ops.checks import require
 from torch_keel.ops.linalg import checks
 from torch_keel.ops.linalg.qr import flat
-from torch_keel.ops.planning import operation
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import Shape, View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import Shape, View
 
 
 def _plan_turns(plan: Plan, work: View) -> int:

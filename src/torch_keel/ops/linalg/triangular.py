@@ -7,18 +7,18 @@ from typing import Any
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import copy, generate
-from torch_keel.kernels.layout import Strided
+from torch_keel.bridge.planning import operation, planned
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import copy, generate
 from torch_keel.kernels.linalg import cholesky, triangular
 from torch_keel.kernels.linalg.diagonals import first_failure
 from torch_keel.kernels.linalg.matrices import column_major, count_of, identity
 from torch_keel.kernels.linalg.numbers import real
 from torch_keel.ops.linalg import checks
 from torch_keel.ops.linalg.lu import checked, new_info
-from torch_keel.ops.planning import operation, planned
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _plan_solve(plan: Plan, a: View, b: View, upper: bool, left: bool, unit: bool) -> View:

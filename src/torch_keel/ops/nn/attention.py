@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
+from torch_keel.bridge import registry, tensors
+from torch_keel.bridge.generators import draw_key
+from torch_keel.bridge.layouts import broadcast
+from torch_keel.bridge.planning import operation, planned
+from torch_keel.bridge.registry import direct
 from torch_keel.kernels import attention as kernels
-from torch_keel.ops import registry, tensors
-from torch_keel.ops.generators import draw_key
-from torch_keel.ops.layouts import broadcast
-from torch_keel.ops.planning import operation, planned
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View, dense_strides
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View, dense_strides
 
 aten = torch.ops.aten
 _FUSED = "_scaled_dot_product_fused_attention_overrideable"
@@ -69,7 +69,7 @@ def attention(
 
 
 # PyTorch's own version picks its path in C++, before autograd, and never asks a device written in Python.
-registry.AUTOGRAD_KERNELS["scaled_dot_product_attention"] = attention
+registry.AUTOGRAD_OPS["scaled_dot_product_attention"] = attention
 
 
 def _grouped(view: View, key: View) -> View:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Sum
+from torch_keel.bridge.checks import expect_floats, expect_shape
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Sum
 from torch_keel.lang import maths
-from torch_keel.ops.checks import expect_floats, expect_shape
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _gates(view: View | None, count: int) -> list[Any]:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.bridge.layouts import like_input
+from torch_keel.bridge.planning import planned
 from torch_keel.kernels import convolution as kernels
 from torch_keel.kernels.convolution import Window
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Sum
-from torch_keel.ops.layouts import like_input
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Sum
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def per_axis(values: Sequence[int], axes: int) -> tuple[int, ...]:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_keel.kernels import ctc as kernels
-from torch_keel.kernels.elementwise import contiguous
-from torch_keel.ops.checks import expect_floats
-from torch_keel.ops.planning import operation
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.bridge.checks import expect_floats
+from torch_keel.bridge.planning import operation
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.elementwise import contiguous
+from torch_keel.kernels.nn import ctc as kernels
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _batch(plan: Plan, log_probs: View, targets: View, lengths: View, states: int, blank: int) -> kernels.Batch:

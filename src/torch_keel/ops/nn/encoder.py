@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_keel.ops.registry import direct
+from torch_keel.bridge.registry import direct
 
 _KEY_PADDING = 1  # the type of a mask of shape [batch, key]
 

@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import contiguous, elementwise
+from torch_keel.bridge.checks import expect_floats, expect_shape
+from torch_keel.bridge.layouts import wrap_axis
+from torch_keel.bridge.planning import operation, planned
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.elementwise import contiguous, elementwise
 from torch_keel.lang import maths
-from torch_keel.ops.checks import expect_floats, expect_shape
-from torch_keel.ops.fills import empty_like
-from torch_keel.ops.layouts import wrap_axis
-from torch_keel.ops.planning import operation, planned
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.ops.creating.fills import empty_like
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _LEAST_SCALE = 6.1e-5  # the CPU's: the smallest normal float16
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch_keel.kernels.elementwise import elementwise
+from torch_keel.bridge.layouts import elementwise_strides, wrap_axis
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.lang import maths
-from torch_keel.ops.layouts import elementwise_strides, wrap_axis
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _halves(x: View, axis: int) -> list[View]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch_keel.kernels import grid_sampling as kernels
-from torch_keel.kernels.layout import Strided
-from torch_keel.ops.checks import expect_floats, expect_shape, must_repeat
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import Shape, View
+from torch_keel.bridge.checks import expect_floats, expect_shape, must_repeat
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.nn import grid_sampling as kernels
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import Shape, View
 
 
 def _sampler(name: str, x: View, grid: View, mode: int, padding: int, corners: bool) -> tuple[kernels.Sampler, Shape]:

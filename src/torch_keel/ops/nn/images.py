@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torch_keel.ops import inference
-from torch_keel.runtime.view import Shape, View
+from torch_keel.bridge import ask_cpu
+from torch_keel.plans.view import Shape, View
 
 
 def batched(view: View, spatial: int) -> View:
@@ -18,7 +18,7 @@ def result_shape(op: Callable[..., Any], x: View, spatial: int | None, *args: An
     """Runs the op on the CPU with a batch of none, for its checks. With `spatial`, the batch axis is optional."""
 
     def shape_for(view: View) -> Shape:
-        result = inference.on_blanks(op, view, *args)
+        result = ask_cpu.on_blanks(op, view, *args)
         return tuple((result[0] if isinstance(result, tuple) else result).shape)
 
     whole = x if spatial is None else batched(x, spatial)

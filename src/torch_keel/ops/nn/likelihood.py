@@ -6,14 +6,14 @@ import functools
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import as_bits, fill, for_each, generate
-from torch_keel.kernels.layout import Strided, divisors, unravel
-from torch_keel.kernels.reduce import fold
-from torch_keel.kernels.reducers import Sum, average
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.coordinates import Strided, divisors, unravel
+from torch_keel.kernels.general.elementwise import as_bits, fill, for_each, generate
+from torch_keel.kernels.general.reduce import fold
+from torch_keel.kernels.general.reducers import Sum, average
 from torch_keel.ops.nn.pointwise_losses import MEAN, NONE
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 class _Labels(NamedTuple):

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_keel.kernels.elementwise import reshaped
-from torch_keel.kernels.matmul import matmul
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Sum
-from torch_keel.ops import registry, tensors
+from torch_keel.bridge import registry, tensors
+from torch_keel.bridge.planning import operation, planned
+from torch_keel.kernels.gemm.matmul import matmul
+from torch_keel.kernels.general.elementwise import reshaped
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Sum
 from torch_keel.ops.matmul import precision, relaxed
-from torch_keel.ops.planning import operation, planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _Key = torch._C.DispatchKey
@@ -62,7 +62,7 @@ def linear_with_autograd(x: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 
 registry.register("linear", linear)
-registry.AUTOGRAD_KERNELS["linear"] = linear_with_autograd
+registry.AUTOGRAD_OPS["linear"] = linear_with_autograd
 
 
 @planned("linear_backward", state=precision)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Sum
+from torch_keel.bridge.planning import operation
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Sum
 from torch_keel.ops.nn.pointwise_losses import MEAN, NONE
-from torch_keel.ops.planning import operation
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _per_sample(grad: Tensor, rows: Tensor, reduction: int) -> Tensor:

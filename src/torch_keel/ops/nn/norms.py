@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
-from torch_keel.kernels import norms as kernels
-from torch_keel.kernels.elementwise import copy, reshaped
-from torch_keel.ops.checks import expect_floats
-from torch_keel.ops.dtypes import DTYPES
-from torch_keel.ops.layouts import like_input
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.bridge.checks import expect_floats
+from torch_keel.bridge.dtypes import DTYPES
+from torch_keel.bridge.layouts import like_input
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.elementwise import copy, reshaped
+from torch_keel.kernels.nn import norms as kernels
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 Results = tuple[View | None, ...]
 

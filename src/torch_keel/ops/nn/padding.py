@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch_keel.kernels import padding as kernels
-from torch_keel.ops import registry
-from torch_keel.ops.checks import expect_shape
-from torch_keel.ops.fills import fitting
-from torch_keel.ops.layouts import like_input, preserved_strides
+from torch_keel.bridge import registry
+from torch_keel.bridge.checks import expect_shape
+from torch_keel.bridge.layouts import like_input, preserved_strides
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.nn import padding as kernels
+from torch_keel.ops.creating.fills import fitting
 from torch_keel.ops.nn.images import batched, result_shape
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 @planned("constant_pad_nd", late=("value",))

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Sum, average
+from torch_keel.bridge.checks import expect_floats
+from torch_keel.bridge.dtypes import DTYPES, element_of
+from torch_keel.bridge.layouts import broadcast, elementwise_strides
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Sum, average
 from torch_keel.lang import maths
-from torch_keel.ops.checks import expect_floats
-from torch_keel.ops.dtypes import DTYPES, element_of
-from torch_keel.ops.layouts import broadcast, elementwise_strides
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 NONE, MEAN = 0, 1  # of PyTorch's reductions; the third is the sum
 

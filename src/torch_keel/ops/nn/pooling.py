@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels import pooling as kernels
+from torch_keel.bridge.checks import expect_floats
+from torch_keel.bridge.layouts import like_input
+from torch_keel.bridge.planning import planned
 from torch_keel.kernels.convolution import Window
-from torch_keel.ops.checks import expect_floats
-from torch_keel.ops.layouts import like_input
+from torch_keel.kernels.nn import pooling as kernels
 from torch_keel.ops.nn.convolution import per_axis
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _axes(plan: Plan, x: View) -> int:

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.gates import by_gates
-from torch_keel.kernels.matmul import matmul
+from torch_keel.bridge import tensors
+from torch_keel.bridge.planning import operation
+from torch_keel.kernels.gemm.matmul import matmul
+from torch_keel.kernels.nn.gates import by_gates
 from torch_keel.lang import maths
-from torch_keel.ops import tensors
 from torch_keel.ops.nn import cells
-from torch_keel.ops.planning import operation
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _STEPS = 5  # in one plan, which then has few enough launches for a shortcut
 

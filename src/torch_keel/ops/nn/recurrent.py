@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_keel.ops import registry, tensors
+from torch_keel.bridge import registry, tensors
 from torch_keel.ops.nn.recurrence import CELLS, Cell, histories_of
 
 _FEWEST_STEPS = 3  # shorter sequences take fewer ops by PyTorch's formula
@@ -108,5 +108,5 @@ def _on_packed(cell: Cell, formula: Callable[..., Any], x: Tensor, batch_sizes: 
 
 for _cell in CELLS:
     for _name, _run in {f"{_cell.name}.input": _on_padded, f"{_cell.name}.data": _on_packed}.items():
-        registry.AUTOGRAD_KERNELS[_name] = functools.partial(_run, _cell, tensors.cpu_kernel(_name))
-        registry.register(_name, registry.AUTOGRAD_KERNELS[_name])
+        registry.AUTOGRAD_OPS[_name] = functools.partial(_run, _cell, tensors.cpu_kernel(_name))
+        registry.register(_name, registry.AUTOGRAD_OPS[_name])

@@ -9,14 +9,14 @@ from typing import Any
 import numpy
 
 from torch_keel import lang as k
-from torch_keel.kernels.resampling import Antialiased, Axis, Method, resample, resample_gradient
-from torch_keel.ops import registry
-from torch_keel.ops.checks import expect_floats, expect_shape
-from torch_keel.ops.layouts import like_input
+from torch_keel.bridge import registry
+from torch_keel.bridge.checks import expect_floats, expect_shape
+from torch_keel.bridge.layouts import like_input
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.nn.resampling import Antialiased, Axis, Method, resample, resample_gradient
 from torch_keel.ops.nn.images import result_shape
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _geometry(name: str, count: int, x: View, sizes: Sequence[int], options: Sequence[Any]) -> tuple[list[Axis], Any]:

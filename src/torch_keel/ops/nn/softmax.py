@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels import softmax as kernels
-from torch_keel.kernels.elementwise import contiguous
-from torch_keel.ops.checks import expect_floats
-from torch_keel.ops.dtypes import element_of
-from torch_keel.ops.layouts import with_axis, wrap_axis
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.bridge.checks import expect_floats
+from torch_keel.bridge.dtypes import element_of
+from torch_keel.bridge.layouts import with_axis, wrap_axis
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.elementwise import contiguous
+from torch_keel.kernels.nn import softmax as kernels
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _forward(plan: Plan, x: View, dim: int, to_float: bool, form: str) -> View:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from torch_keel.ops.registry import direct
+from torch_keel.bridge.registry import direct
 
 
 def _other_dims(x: Tensor) -> list[int]:

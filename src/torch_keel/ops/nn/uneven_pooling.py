@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.uneven_pooling import adaptive_max, fractional_max
-from torch_keel.ops import registry
-from torch_keel.ops.checks import expect_floats, expect_shape
-from torch_keel.ops.layouts import is_channels_last, like_input
+from torch_keel.bridge import registry
+from torch_keel.bridge.checks import expect_floats, expect_shape
+from torch_keel.bridge.layouts import is_channels_last, like_input
+from torch_keel.bridge.planning import planned
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.nn.uneven_pooling import adaptive_max, fractional_max
 from torch_keel.ops.nn.images import batched, result_shape
-from torch_keel.ops.planning import planned
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _define(spatial: int) -> None:

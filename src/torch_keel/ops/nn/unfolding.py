@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from torch_keel.kernels.elementwise import reshaped
-from torch_keel.kernels.unfolding import Sliding, fold_back, unfold
-from torch_keel.ops.layouts import wrap_axis
+from torch_keel.bridge.layouts import wrap_axis
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.elementwise import reshaped
+from torch_keel.kernels.nn.unfolding import Sliding, fold_back, unfold
 from torch_keel.ops.nn.images import batched, result_shape
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _windows(image: View, columns: View, kernel: Any, dilation: Any, padding: Any, stride: Any) -> tuple[View, Any]:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels import boxes as kernels
-from torch_keel.kernels.elementwise import contiguous
-from torch_keel.kernels.layout import Strided
-from torch_keel.ops.checks import expect_floats, expect_shape, must_repeat
-from torch_keel.ops.planning import operation
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.bridge.checks import expect_floats, expect_shape, must_repeat
+from torch_keel.bridge.planning import operation
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import contiguous
+from torch_keel.kernels.nn import boxes as kernels
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _suppress = operation(kernels.suppress, "nms")
 

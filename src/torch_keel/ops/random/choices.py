@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
-from torch_keel.kernels.sampling import Draws, sample
+from torch_keel.bridge import registry
+from torch_keel.bridge.planning import operation
+from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.random.sampling import Draws, sample
 from torch_keel.lang import maths
-from torch_keel.ops import registry
-from torch_keel.ops.planning import operation
 from torch_keel.ops.random import keys
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _MOST_CATEGORIES = 2**24  # the CPU's limit
 

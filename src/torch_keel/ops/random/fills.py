@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels import philox
-from torch_keel.kernels.sampling import Draws, sample
+from torch_keel.bridge import overlap, registry
+from torch_keel.bridge.dtypes import DTYPES
+from torch_keel.bridge.layouts import broadcast
+from torch_keel.bridge.planning import operation
+from torch_keel.kernels.random import philox
+from torch_keel.kernels.random.sampling import Draws, sample
 from torch_keel.lang import maths
-from torch_keel.ops import overlap, registry
-from torch_keel.ops.dtypes import DTYPES
-from torch_keel.ops.layouts import broadcast
-from torch_keel.ops.planning import operation
 from torch_keel.ops.random import keys
 from torch_keel.ops.random.keys import sampler
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _changed(number: Any, change: Callable[[Any], Any]) -> Any:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_keel.ops import generators, inference, registry, tensors
-from torch_keel.ops.planning import Planner, operation
+from torch_keel.bridge import ask_cpu, generators, registry, tensors
+from torch_keel.bridge.planning import Planner, operation
 
 
 def draw(generator: torch.Generator | None, device: torch.device) -> int:
@@ -20,7 +20,7 @@ def draw(generator: torch.Generator | None, device: torch.device) -> int:
 @functools.lru_cache(1024)
 def _try_on_cpu(name: str, *sketches: Any) -> None:
     args = [torch.ones(1, dtype=x, device="cpu") if isinstance(x, torch.dtype) else x for x in sketches]
-    inference.on_stand_ins(registry.find(name), *args, generator=torch._C.Generator())  # type: ignore[arg-type]
+    ask_cpu.on_stand_ins(registry.find(name), *args, generator=torch._C.Generator())  # type: ignore[arg-type]
 
 
 def sampler(*names: str, late: Collection[str] = ()) -> Callable[[Planner], Planner]:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.sampling import Draws, sample
-from torch_keel.ops import registry
+from torch_keel.bridge import registry
+from torch_keel.bridge.planning import operation
+from torch_keel.kernels.random.sampling import Draws, sample
+from torch_keel.ops.creating.fills import empty_like
 from torch_keel.ops.elementwise.definitions import define
-from torch_keel.ops.fills import empty_like
-from torch_keel.ops.planning import operation
 from torch_keel.ops.random import keys
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 
 def _dropped(draws: Draws, x: Any, threshold: Any, scale: Any) -> Any:

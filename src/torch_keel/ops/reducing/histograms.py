@@ -10,19 +10,19 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import contiguous, elementwise, fill, generate, reshaped
-from torch_keel.kernels.layout import Strided
-from torch_keel.kernels.lookup import Lookup, Rule
-from torch_keel.kernels.scatter import accumulate
-from torch_keel.kernels.search import bisect, bisect_cost
-from torch_keel.kernels.tally import MOST_BINS, counter_for, tally
+from torch_keel.bridge.checks import must_repeat
+from torch_keel.bridge.dtypes import element_of
+from torch_keel.bridge.planning import operation
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import contiguous, elementwise, fill, generate, reshaped
+from torch_keel.kernels.general.lookup import Lookup, Rule
+from torch_keel.kernels.indexing.scatter import accumulate
+from torch_keel.kernels.reducing.search import bisect, bisect_cost
+from torch_keel.kernels.reducing.tally import MOST_BINS, counter_for, tally
 from torch_keel.lang import maths
-from torch_keel.ops.checks import must_repeat
-from torch_keel.ops.dtypes import element_of
-from torch_keel.ops.planning import operation
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _OUTSIDE = -1
 

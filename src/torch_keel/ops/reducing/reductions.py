@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import ArgExtreme, Bounds, Extreme, Parity, Product, Sum, average
-from torch_keel.ops import inference
-from torch_keel.ops.dtypes import element_of
-from torch_keel.ops.layouts import wrap_axis
-from torch_keel.ops.planning import operation, planned
-from torch_keel.ops.registry import direct, find
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.bridge import ask_cpu
+from torch_keel.bridge.dtypes import element_of
+from torch_keel.bridge.layouts import wrap_axis
+from torch_keel.bridge.planning import operation, planned
+from torch_keel.bridge.registry import direct, find
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import ArgExtreme, Bounds, Extreme, Parity, Product, Sum, average
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 aten = torch.ops.aten
 
@@ -46,7 +46,7 @@ def results_for(plan: Plan, stand_ins: Any, x: View, axes: Sequence[int], keepdi
 
 
 def _prepare(plan: Plan, op: Any, x: View, dim: Any, keepdim: bool, **options: Any) -> tuple[View, list[int]]:
-    stand_in = inference.on_stand_ins(op, x, dim, keepdim, **options)
+    stand_in = ask_cpu.on_stand_ins(op, x, dim, keepdim, **options)
     axes = axes_of(x, dim)
     return results_for(plan, stand_in, x, axes, keepdim)[0], axes
 
@@ -93,7 +93,7 @@ def mean(plan: Plan, x: View, dim: Any = None, keepdim: bool = False, *, dtype: 
 
 @planned("prod", "prod.dim_int")
 def prod(plan: Plan, x: View, dim: int | None = None, keepdim: bool = False, *, dtype: Any = None) -> View:
-    stand_in = inference.on_stand_ins(aten.prod.dim_int, x, dim or 0, keepdim, dtype=dtype)
+    stand_in = ask_cpu.on_stand_ins(aten.prod.dim_int, x, dim or 0, keepdim, dtype=dtype)
     axes = axes_of(x, dim)
     (out,) = results_for(plan, stand_in, x, axes, keepdim)
     reduce(plan, Product(out.element.type), [out], [x], axes, rounding(x, out.element))
@@ -125,7 +125,7 @@ def _hashed(x: Any) -> Any:
 
 @planned("hash_tensor")
 def hash_tensor(plan: Plan, x: View, dim: Any = (), *, keepdim: bool = False, mode: int = 0) -> View:
-    stand_in = inference.on_stand_ins(aten.hash_tensor.default, x, dim, keepdim=keepdim, mode=mode)
+    stand_in = ask_cpu.on_stand_ins(aten.hash_tensor.default, x, dim, keepdim=keepdim, mode=mode)
     axes = axes_of(x, dim)
     (out,) = results_for(plan, stand_in, x, axes, keepdim)
     reduce(plan, Parity(k.u64), [out], [x], axes, _hashed)
@@ -133,7 +133,7 @@ def hash_tensor(plan: Plan, x: View, dim: Any = (), *, keepdim: bool = False, mo
 
 
 def _truth(every: bool, plan: Plan, x: View, dim: Any = None, keepdim: bool = False) -> View:
-    stand_in = inference.on_stand_ins(aten.any.dims, x, [dim] if isinstance(dim, int) else dim, keepdim)
+    stand_in = ask_cpu.on_stand_ins(aten.any.dims, x, [dim] if isinstance(dim, int) else dim, keepdim)
     axes = [] if dim == [] else axes_of(x, dim)  # here alone, an empty list means no axis
     (out,) = results_for(plan, stand_in, x, axes, keepdim)
     reduce(plan, (Product if every else Sum)(k.boolean), [out], [x], axes)
@@ -146,7 +146,7 @@ planned("all", "all.dim", "all.dims")(functools.partial(_truth, True))
 
 def _extreme(op: Any, largest: bool, plan: Plan, x: View, *args: Any) -> Any:
     """Gives the values, their positions, or both, as the op does."""
-    stand_ins = inference.on_stand_ins(op, x, *args)
+    stand_ins = ask_cpu.on_stand_ins(op, x, *args)
     dim, keepdim = (*args, None, None)[:2]
     axes = axes_of(x, dim)
     outputs = results_for(plan, stand_ins, x, axes, bool(keepdim))
@@ -167,7 +167,7 @@ for _word in ("max", "min"):
 
 @planned("aminmax")
 def aminmax(plan: Plan, x: View, *, dim: int | None = None, keepdim: bool = False) -> tuple[View, ...]:
-    stand_ins = inference.on_stand_ins(aten.aminmax.default, x, dim=dim, keepdim=keepdim)
+    stand_ins = ask_cpu.on_stand_ins(aten.aminmax.default, x, dim=dim, keepdim=keepdim)
     axes = axes_of(x, dim)
     outputs = results_for(plan, stand_ins, x, axes, keepdim)
     reduce(plan, Bounds(x.element.type), outputs, [x], axes)
@@ -184,7 +184,7 @@ def _equals(a: Any, b: Any, element: k.Element) -> Any:
 
 
 def _plan_equal(plan: Plan, a: View, b: View) -> View:
-    common = element_of(inference.on_stand_ins(torch.result_type, a, b))
+    common = element_of(ask_cpu.on_stand_ins(torch.result_type, a, b))
     out = plan.empty((), k.bool8)
     reduce(plan, Product(k.boolean), [out], [a, b, common], range(a.ndim), _equals)
     return out

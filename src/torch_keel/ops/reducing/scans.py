@@ -7,22 +7,22 @@ from typing import Any
 
 import torch
 
-from torch_keel.kernels.elementwise import copy
-from torch_keel.kernels.reducers import LatestExtreme, LogSumExp, Product, ScaledProduct, Sum
-from torch_keel.kernels.scan import scan
-from torch_keel.ops import inference
-from torch_keel.ops.dtypes import element_of
-from torch_keel.ops.layouts import wrap_axis
-from torch_keel.ops.planning import planned
+from torch_keel.bridge import ask_cpu
+from torch_keel.bridge.dtypes import element_of
+from torch_keel.bridge.layouts import wrap_axis
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.elementwise import copy
+from torch_keel.kernels.general.reducers import LatestExtreme, LogSumExp, Product, ScaledProduct, Sum
+from torch_keel.kernels.general.scan import scan
 from torch_keel.ops.reducing.reductions import rounding
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 aten = torch.ops.aten
 
 
 def _result(plan: Plan, op: Any, x: View, dim: int, **options: Any) -> View:
-    return plan.empty(x.shape, element_of(inference.on_stand_ins(op, x, dim, **options).dtype))
+    return plan.empty(x.shape, element_of(ask_cpu.on_stand_ins(op, x, dim, **options).dtype))
 
 
 @planned("cumsum")
@@ -51,7 +51,7 @@ def logcumsumexp(plan: Plan, x: View, dim: int) -> View:
 
 
 def _running_extreme(largest: bool, plan: Plan, x: View, dim: int) -> tuple[View, ...]:
-    outputs = [plan.empty(x.shape, element_of(each.dtype)) for each in inference.on_stand_ins(torch.cummax, x, dim)]
+    outputs = [plan.empty(x.shape, element_of(each.dtype)) for each in ask_cpu.on_stand_ins(torch.cummax, x, dim)]
     scan(plan, LatestExtreme(x.element.type, largest), outputs, x, wrap_axis(dim, x.ndim), cost=16)
     return tuple(outputs)
 

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import contiguous, fill, generate
-from torch_keel.kernels.layout import Strided
-from torch_keel.kernels.lookup import Lookup, Rule, gather
-from torch_keel.kernels.search import bisect, bisect_cost
-from torch_keel.ops import inference
-from torch_keel.ops.dtypes import element_of
-from torch_keel.ops.inference import rehearse
-from torch_keel.ops.planning import planned
+from torch_keel.bridge import ask_cpu
+from torch_keel.bridge.ask_cpu import rehearse
+from torch_keel.bridge.dtypes import element_of
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import contiguous, fill, generate
+from torch_keel.kernels.general.lookup import Lookup, Rule, gather
+from torch_keel.kernels.reducing.search import bisect, bisect_cost
 from torch_keel.ops.reducing.sorting import sort
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ _FEW = 32  # values that are quicker to try in turn than to sort
 
 def _promoted(plan: Plan, *operands: Any) -> list[View]:
     """Views or late numbers, as contiguous views of one element."""
-    element = element_of(inference.on_stand_ins(torch.result_type, *operands))
+    element = element_of(ask_cpu.on_stand_ins(torch.result_type, *operands))
     return [
         contiguous(plan, x, element) if isinstance(x, View) else fill(plan, plan.empty((), element), x)
         for x in operands
@@ -89,7 +89,7 @@ def _is_among_sorted(at: Any, values: Any, members: Any, count: Any, invert: Any
 
 @planned("isin.Tensor_Tensor", "isin.Tensor_Scalar", "isin.Scalar_Tensor", late=("values", "members"))
 def isin(plan: Plan, values: Any, members: Any, *, assume_unique: bool = False, invert: bool = False) -> View:
-    inference.on_stand_ins(aten.isin, values, members)
+    ask_cpu.on_stand_ins(aten.isin, values, members)
     values, members = _promoted(plan, values, members)
     out, count = plan.empty(values.shape, k.bool8), members.numel
     test, cost = _is_any, 4 * count

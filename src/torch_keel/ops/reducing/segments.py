@@ -6,17 +6,17 @@ import math
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import fill, for_each, generate, reshaped
-from torch_keel.kernels.layout import Strided
-from torch_keel.kernels.reducers import Reducer, Sum, average
-from torch_keel.kernels.scan import scan
-from torch_keel.kernels.scatter import reducer_for
-from torch_keel.kernels.search import bisect_cost
-from torch_keel.kernels.segments import Segments, checked_offsets, reduce_segments
-from torch_keel.ops.layouts import wrap_axis
-from torch_keel.ops.planning import planned
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.bridge.layouts import wrap_axis
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import fill, for_each, generate, reshaped
+from torch_keel.kernels.general.reducers import Reducer, Sum, average
+from torch_keel.kernels.general.scan import scan
+from torch_keel.kernels.indexing.scatter import reducer_for
+from torch_keel.kernels.reducing.search import bisect_cost
+from torch_keel.kernels.reducing.segments import Segments, checked_offsets, reduce_segments
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 _OPS = {"max": "amax", "amax": "amax", "min": "amin", "amin": "amin", "sum": "sum", "mean": "sum", "prod": "prod"}
 

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
-from torch_keel.kernels import sort as kernels
-from torch_keel.kernels.elementwise import fill, reshaped
-from torch_keel.kernels.layout import Strided
-from torch_keel.kernels.lookup import Lookup, Rule, gather
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import ArgExtreme, Extreme, Sum
-from torch_keel.kernels.scan import scan_with
-from torch_keel.ops import inference, routes
-from torch_keel.ops.layouts import preserved_strides, with_axis, wrap_axis
-from torch_keel.ops.planning import planned
+from torch_keel.bridge import ask_cpu, derived
+from torch_keel.bridge.layouts import preserved_strides, with_axis, wrap_axis
+from torch_keel.bridge.planning import planned
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import fill, reshaped
+from torch_keel.kernels.general.lookup import Lookup, Rule, gather
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import ArgExtreme, Extreme, Sum
+from torch_keel.kernels.general.scan import scan_with
+from torch_keel.kernels.reducing import sort as kernels
 from torch_keel.ops.reducing.reductions import reduced_shape
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 aten = torch.ops.aten
 
@@ -34,7 +34,7 @@ def _pair(plan: Plan, shape: Any, element: k.Element, strides: Any = None) -> tu
 @planned("sort", "sort.stable")
 def sort(plan: Plan, x: View, dim: int = -1, descending: bool = False, *, stable: Any = None) -> tuple[View, View]:
     """The values in order, and where they were."""
-    inference.on_stand_ins(aten.sort.default, x, dim)
+    ask_cpu.on_stand_ins(aten.sort.default, x, dim)
     values, indices = _pair(plan, x.shape, x.element, preserved_strides(x))
     kernels.sort(plan, with_axis(values), with_axis(indices), with_axis(x), dim, descending)
     return values, indices
@@ -45,7 +45,7 @@ def topk(plan: Plan, x: View, count: int, dim: int = -1, largest: bool = True, i
     axis = wrap_axis(dim, x.ndim)
     if not 0 <= count <= (length := with_axis(x).shape[axis]):
         raise RuntimeError(f"topk: selected index k out of range: {count} is not from 0 to {length}")
-    inference.on_stand_ins(aten.topk.default, x, min(count, 1), dim)
+    ask_cpu.on_stand_ins(aten.topk.default, x, min(count, 1), dim)
     values, indices = _pair(plan, [count if i == axis else size for i, size in enumerate(x.shape)], x.element)
     if count == 1 and largest:
         reduce(plan, ArgExtreme(x.element.type, True), [values, indices], [x], [axis])
@@ -62,7 +62,7 @@ def _one_of_each(plan: Plan, x: View, axis: int, keepdim: bool) -> tuple[tuple[V
 
 @planned("kthvalue")
 def kthvalue(plan: Plan, x: View, rank: int, dim: int = -1, keepdim: bool = False) -> tuple[View, View]:
-    inference.on_stand_ins(aten.kthvalue.default, x, 1, dim)
+    ask_cpu.on_stand_ins(aten.kthvalue.default, x, 1, dim)
     axis = wrap_axis(dim, x.ndim)
     if not 1 <= rank <= (length := with_axis(x).shape[axis]):
         raise RuntimeError(f"kthvalue(): selected number k out of range for dimension {axis} of size {length}")
@@ -81,7 +81,7 @@ def _middle(nans: Any, length: Any, ignore_nan: bool) -> Any:
 
 
 def _median_along(ignore_nan: bool, plan: Plan, x: View, dim: int, keepdim: bool = False) -> tuple[View, View]:
-    inference.on_stand_ins(aten.median.dim, x, dim)
+    ask_cpu.on_stand_ins(aten.median.dim, x, dim)
     axis = wrap_axis(dim, x.ndim)
     results, (values, indices) = _one_of_each(plan, x, axis, keepdim)
     ranks, x = plan.empty(values.shape, k.int64), with_axis(x)
@@ -91,7 +91,7 @@ def _median_along(ignore_nan: bool, plan: Plan, x: View, dim: int, keepdim: bool
 
 
 def _median(ignore_nan: bool, plan: Plan, x: View) -> View:
-    stand_in = inference.on_stand_ins(aten.median.default, x)
+    stand_in = ask_cpu.on_stand_ins(aten.median.default, x)
     if not x.numel:
         return fill(plan, plan.empty((), x.element), math.nan if x.element.type.is_float else stand_in.item())
     return _median_along(ignore_nan, plan, reshaped(plan, x, x.numel), 0)[0]
@@ -113,7 +113,7 @@ def _run_length(at: Any, position: Any, state: Any, values: Strided, lengths: St
 @planned("mode")
 def mode(plan: Plan, x: View, dim: int = -1, keepdim: bool = False) -> tuple[View, View]:
     """The smallest of the most frequent values, and its last position."""
-    inference.on_stand_ins(aten.mode.default, x, dim)
+    ask_cpu.on_stand_ins(aten.mode.default, x, dim)
     axis = wrap_axis(dim, x.ndim)
     results, outputs = _one_of_each(plan, x, axis, keepdim)
     if not x.numel:
@@ -136,6 +136,6 @@ def mode(plan: Plan, x: View, dim: int = -1, keepdim: bool = False) -> tuple[Vie
 @direct("mode.values")
 def mode_out(*args: Any, **kwargs: Any) -> Any:
     """PyTorch's own `out=` form refuses devices that it does not know."""
-    kernel = routes.route(aten.mode.values)
+    kernel = derived.route(aten.mode.values)
     assert kernel
     return kernel(*args, **kwargs)

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
-from torch_keel.kernels.reduce import reduce
-from torch_keel.kernels.reducers import Extreme, Moments, Sum, inner
+from torch_keel.bridge import ask_cpu
+from torch_keel.bridge.planning import planned
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Extreme, Moments, Sum, inner
 from torch_keel.lang import maths
-from torch_keel.ops import inference
-from torch_keel.ops.planning import planned
 from torch_keel.ops.reducing.reductions import axes_of, length_of, reduced_shape, results_for
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 aten = torch.ops.aten
 
@@ -29,7 +29,7 @@ def _spread(count: Any, mean: Any, squares: Any, freedom: Any, root: bool) -> tu
 
 def _variance(name: str, plan: Plan, x: View, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
     # A negative correction keeps the stand-ins from warning.
-    stand_ins = inference.on_stand_ins(getattr(aten, name).correction, x, dim, correction=-1, keepdim=keepdim)
+    stand_ins = ask_cpu.on_stand_ins(getattr(aten, name).correction, x, dim, correction=-1, keepdim=keepdim)
     axes, type_ = axes_of(x, dim), x.element.type
     outputs = results_for(plan, stand_ins, x, axes, keepdim)
     freedom = length_of(x, axes) - (1 if correction is None else correction)
@@ -76,7 +76,7 @@ def vector_norm(plan: Plan, out: View, x: View, order: float, axes: Any) -> View
 def linalg_vector_norm(
     plan: Plan, x: View, order: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> View:
-    stand_in = inference.on_stand_ins(aten.linalg_vector_norm.default, x, order, dim, keepdim, dtype=dtype)
+    stand_in = ask_cpu.on_stand_ins(aten.linalg_vector_norm.default, x, order, dim, keepdim, dtype=dtype)
     axes = axes_of(x, dim)
     return vector_norm(plan, results_for(plan, stand_in, x, axes, keepdim)[0], x, order, axes)
 
@@ -84,7 +84,7 @@ def linalg_vector_norm(
 @planned("norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dim_dtype", "norm.ScalarOpt_dtype")
 def norm(plan: Plan, x: View, order: Any = 2, dim: Any = (), keepdim: bool = False, *, dtype: Any = None) -> View:
     options = {"dtype": dtype} if dtype else {}
-    stand_in = inference.on_stand_ins(aten.norm, x, order, dim, keepdim, **options)
+    stand_in = ask_cpu.on_stand_ins(aten.norm, x, order, dim, keepdim, **options)
     axes = axes_of(x, dim)
     return vector_norm(plan, results_for(plan, stand_in, x, axes, keepdim)[0], x, 2 if order is None else order, axes)
 
@@ -103,7 +103,7 @@ def _shifted_log(total: Any, shift: Any) -> Any:
 
 @planned("logsumexp")
 def logsumexp(plan: Plan, x: View, dim: Any, keepdim: bool = False) -> View:
-    stand_in = inference.on_stand_ins(aten.logsumexp.default, x, dim, keepdim)
+    stand_in = ask_cpu.on_stand_ins(aten.logsumexp.default, x, dim, keepdim)
     axes = axes_of(x, dim)
     (out,) = results_for(plan, stand_in, x, axes, keepdim)
     type_ = out.element.type

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.kernels.elementwise import elementwise
-from torch_keel.kernels.radix import sort_keys
-from torch_keel.ops.layouts import wrap_axis
-from torch_keel.ops.planning import operation
-from torch_keel.ops.registry import direct
-from torch_keel.runtime.plan import Plan
-from torch_keel.runtime.view import View
+from torch_keel.bridge.layouts import wrap_axis
+from torch_keel.bridge.planning import operation
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.reducing.radix import sort_keys
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
 
 Results = tuple[Tensor, Tensor, Tensor]
 

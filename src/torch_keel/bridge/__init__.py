@@ -1,0 +1,1 @@
+"""Between PyTorch and plans: tensors over storages, and ops from planners. Internal."""

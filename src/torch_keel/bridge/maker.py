@@ -1,0 +1,62 @@
+"""The quick way to make an op's result: describe it to PyTorch as a DLPack tensor."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_keel.bridge.tensors import OFFSET_BITS, wrap
+from torch_keel.runtime.storage import Storage, new_number, tie
+
+_OTHER_DEVICE = 12  # kDLExtDev, which PyTorch reads as the custom device
+_DLPACK_CODES = {torch.int32: 0, torch.int64: 0, torch.uint8: 1, torch.bfloat16: 4, torch.bool: 6}
+_DLPACK_CODES |= dict.fromkeys((torch.float16, torch.float32, torch.float64), 2)
+_FIELDS = struct.Struct("=iiiBBHQQ")  # of a DLManagedTensor, after its pointer; its offset and deleter stay zero
+_HEADER_BYTES, _CAPSULE_NAME = 64, b"dltensor"
+
+_fill_header = struct.Struct(f"=Q{_FIELDS.size}s").pack_into
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object)(("PyCapsule_New", ctypes.pythonapi))
+_from_dlpack, _storage_of = torch._C._from_dlpack, torch._C.TensorBase.untyped_storage
+_headers: list[Any] = []  # one for each thread that is making a tensor at the same moment
+
+
+def _new_header() -> Any:
+    header = ctypes.create_string_buffer(_HEADER_BYTES)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(header))  # never freed: a dying tensor looks here for a deleter
+    return header
+
+
+class _Maker:
+    """Makes the first tensors over storages, for one layout, in under half the time that `tensors.wrap` takes."""
+
+    def __init__(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> None:
+        self._numbers = (ctypes.c_int64 * (2 * len(shape) + 1))(*shape, *strides)
+        start, code = ctypes.addressof(self._numbers), _DLPACK_CODES[dtype]
+        self._fields = _FIELDS.pack(
+            _OTHER_DEVICE, index, len(shape), code, 8 * dtype.itemsize, 1, start, start + 8 * len(shape)
+        )
+
+    def make(self, storage: Storage) -> Tensor:
+        number = new_number()
+        try:
+            header = _headers.pop()
+        except IndexError:
+            header = _new_header()
+        _fill_header(header, 0, number << OFFSET_BITS, self._fields)
+        tensor: Tensor = _from_dlpack(_new_capsule(header, _CAPSULE_NAME, None))
+        _headers.append(header)
+        tie(storage, _storage_of(tensor), number)
+        return tensor
+
+
+def maker(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> Callable[[Storage], Tensor]:
+    """For storages that are exactly as large as the layout needs."""
+    if dtype in _DLPACK_CODES:
+        return _Maker(shape, strides, dtype, index).make
+    return partial(wrap, shape=shape, strides=strides, dtype=dtype)

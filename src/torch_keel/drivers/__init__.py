@@ -1,0 +1,1 @@
+"""What the runtime asks of a graphics API, and the back ends that provide it. Internal."""

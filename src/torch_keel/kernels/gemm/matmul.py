@@ -1,0 +1,104 @@
+"""Matrix products of views: tiled when they are large, as a reduction when they are thin or tiny."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_keel import lang as k
+from torch_keel.kernels.gemm import Matrix, product
+from torch_keel.kernels.gemm.tiles import uses_tensor_cores
+from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.general.reduce import reduce
+from torch_keel.kernels.general.reducers import Sum
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View, dense_strides
+
+_THIN = 2  # rows or columns; so few are bound by memory, and a tile would be nearly empty
+_TINY = 64  # results in one matrix
+_WORTH_SPLITTING = 512  # rows, columns and depth
+
+
+def _times(a: Any, b: Any) -> Any:
+    return a * b
+
+
+def multiply(
+    plan: Plan,
+    outputs: Sequence[View],
+    a: View,
+    b: View,
+    finish: Callable[..., Any] | None = None,
+    extras: Sequence[Any] = (),
+    depth_axes: int = 1,
+) -> None:
+    """outputs[..., m, n] = finish(a[..., m, :] . b[..., n, :], *extras). The operands have one element type.
+
+    Their batch axes are broadcast to the outputs', and their last `depth_axes` are summed over.
+    """
+    *batch, rows, columns = shape = outputs[0].shape
+    inner = a.shape[-depth_axes:]
+    a, b = a.expand((*batch, rows, *inner)), b.expand((*batch, columns, *inner))
+    if min(rows, columns) > _THIN and rows * columns > _TINY:
+        left, right = (Matrix.of(x, len(batch), 1) for x in (a, b))
+        product(
+            plan, outputs, (len(batch), 1), left, right, a.numel // max(1, outputs[0].numel // columns), finish, extras
+        )
+        return
+    pair = [a.unsqueeze(len(batch) + 1).expand(shape + inner), b.unsqueeze(len(batch)).expand(shape + inner)]
+    per_result = [x.expand(shape) if isinstance(x, View) else x for x in extras]
+    axes = range(len(shape), len(shape) + depth_axes)
+    # The larger operand goes first: the reduction follows its layout.
+    reduce(plan, Sum(a.element.type), outputs, pair[:: 1 if rows > columns else -1], axes, _times, finish, per_result)
+    for output in outputs:
+        plan.overwrote(output)
+
+
+def scaled_sum(total: Any, alpha: Any, addend: Any, beta: Any) -> Any:
+    total = total if alpha is None else total * alpha
+    if addend is None:
+        return total
+    addend = k.cast(addend, total.type)
+    return total + (addend if beta is None else addend * beta)
+
+
+def _parts(x: Any) -> tuple[Any, Any, Any]:
+    high = k.rounded(x, k.bfloat16)
+    return high, high, k.where(k.isinf(high), 0.0, x - high)
+
+
+def _in_three_parts(plan: Plan, x: View, low_at: int) -> View:
+    """[..., row, 3, depth] in bfloat16: the leading bits twice, and the next ones once."""
+    shape, n = (*x.shape[:-1], 3, x.shape[-1]), x.ndim
+    order = None if x.strides[-1] <= x.strides[-2] else [*range(n - 2), n - 1, n, n - 2]
+    parts = plan.empty(shape, k.bfloat16, dense_strides(shape, order))
+    elementwise(plan, _parts, [parts.select(-2, i) for i in (0, 3 - low_at, low_at)], [x])
+    return parts
+
+
+def may_split(plan: Plan, out: View, a: View) -> bool:
+    large = min(*out.shape[-2:], a.shape[-1]) >= _WORTH_SPLITTING
+    return large and a.element is k.float32 and uses_tensor_cores(plan.target, k.bfloat16)
+
+
+def matmul(
+    plan: Plan,
+    out: View,
+    a: View,
+    b: View,
+    alpha: Any = 1,
+    addend: View | None = None,
+    beta: Any = 1,
+    split: bool = False,
+) -> View:
+    """out = alpha * a @ b + beta * addend, with batch axes broadcast. The addend may be `out` itself.
+
+    With `split`, float32 becomes three bfloat16 products, which keep about 16 bits and run on tensor cores.
+    """
+
+    def factor(number: Any) -> k.Scalar | None:
+        return None if not isinstance(number, k.Late) and number == 1 else k.Scalar(number, a.element.type)
+
+    operands = (_in_three_parts(plan, a, 1), _in_three_parts(plan, b.transpose(), 2)) if split else (a, b.transpose())
+    multiply(plan, [out], *operands, scaled_sum, (factor(alpha), addend, factor(beta)), depth_axes=1 + split)
+    return out

@@ -1,0 +1,135 @@
+"""Ops that reduce along some axes, perhaps more than once, and then map every element: softmax and the norms.
+
+Each is written once, as stages. Rows that fit in a workgroup's registers take one launch and one read; longer ones
+take a reduction for each stage, and an elementwise launch.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.general.coordinates import Run, Strided, ceil_div, divisors, power_of_two, unravel
+from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.general.reduce import reduce, tree
+from torch_keel.kernels.general.reducers import Reducer
+from torch_keel.plans.plan import Plan, task
+from torch_keel.plans.view import View, merged
+
+_MOST_HELD = 32  # elements of each input, in one invocation
+
+
+class Stage(NamedTuple):
+    """`prepare(*inputs, *statistics)` gives the items, and `finish(*state, *args)` a tuple.
+
+    The tuple's first values, `carries` of them, join the statistics. The rest go to `outputs`, one value a row.
+    If it `recalls` some statistics, the first so many follow its `args`.
+    """
+
+    reducer: Reducer
+    prepare: Callable[..., Any]
+    finish: Callable[..., Any]
+    carries: int
+    args: Sequence[Any] = ()
+    outputs: Sequence[Any] = ()
+    recalls: int = 0
+
+
+def rows_in_registers(
+    outputs: Any, inputs: Any, stages: Any, rows: Any, length: Any, kept: Any, reduced: Any, *, final: Any, team: Any
+) -> None:
+    lanes, runs, width = team
+    row = k.group_id() * (k.group_size() // lanes) + k.local_id() // lanes
+    lane = k.local_id() % lanes
+    # Past an end, read the last row or run again, so that no load is behind a branch.
+    at = unravel(k.least(row, rows - 1), kept)
+    starts = [(lane + i * lanes) * width for i in range(runs)]
+    places = [[*at, *unravel(k.least(start, length - width), reduced)] for start in starts]
+    held = [
+        list(zip(*(x.load(place, width) if isinstance(x, Run) else [x] * width for x in inputs))) for place in places
+    ]
+
+    statistics: list[Any] = []
+    for stage in stages:
+        reducer = stage.reducer
+        states = [tree(reducer, [reducer.start(stage.prepare(*x, *statistics), 0) for x in run]) for run in held]
+        mine = tree(reducer, [k.where(start < length, each, reducer.identity()) for start, each in zip(starts, states)])
+        args = [x.get(at) if isinstance(x, Strided) else x for x in stage.args] + statistics[: stage.recalls]
+        results = stage.finish(*k.group_reduce(mine, reducer.combine, lanes), *args)
+        statistics += results[: stage.carries]
+        with k.when((row < rows) & (lane == 0)):
+            for output, value in zip(stage.outputs, results[stage.carries :]):
+                output.put(at, value)
+
+    for start, place, run in zip(starts, places, held):
+        results = [final(*x, *statistics) for x in run]
+        with k.when((row < rows) & (start < length)):
+            for i, output in enumerate(outputs):
+                output.store(place, [each[i] if isinstance(each, tuple) else each for each in results])
+
+
+def normalize(
+    plan: Plan,
+    stages: Sequence[Stage],
+    final: Callable[..., Any],
+    outputs: Sequence[View],
+    inputs: Sequence[Any],
+    axes: Sequence[int],
+) -> None:
+    """outputs = final(*inputs, *statistics). The first input gives the shape; other views are broadcast to it."""
+    shape = inputs[0].shape
+    whole = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    if inputs[0].numel and in_one_launch(plan, stages, final, outputs, inputs, axes, whole):
+        return
+    known = list(inputs)
+    for stage in stages:
+        carried = [plan.empty(whole, k.holder(stage.reducer.type)) for _ in range(stage.carries)]
+        args = [*stage.args, *known[len(inputs) :][: stage.recalls]]
+        reduce(plan, stage.reducer, [*carried, *stage.outputs], known, axes, stage.prepare, stage.finish, args, 8)
+        known += carried
+    if outputs:
+        elementwise(plan, final, outputs, known, cost=8)
+
+
+@task
+def in_one_launch(
+    plan: Plan, stages: Sequence[Stage], final: Any, outputs: Sequence[View], inputs: Any, axes: Any, whole: list[int]
+) -> bool:
+    shape, order, size = inputs[0].shape, inputs[0].order, plan.target.group_size()
+    across, along = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
+    views = [x.expand(shape) for x in (*inputs, *outputs) if isinstance(x, View)]
+    per_row = [x.view(*whole) for stage in stages for x in (*stage.args, *stage.outputs) if isinstance(x, View)]
+    outer, outer_strides = merged(
+        [shape[a] for a in across], *([v.strides[a] for a in across] for v in views + per_row)
+    )
+    inner, inner_strides = merged([shape[a] for a in along], *([v.strides[a] for a in along] for v in views))
+    views = [view.restride(outer + inner, a + b) for view, a, b in zip(views, outer_strides, inner_strides)]
+    rows, length = math.prod(outer), math.prod(inner)
+    width = views[0].width(-1, 4) if length >= 64 and views[0].width(-1, 4) == 4 else 1
+    most = _MOST_HELD // 4 if plan.target.emulated or stages[0].reducer.type.bits > 32 else _MOST_HELD
+    if length > size * most or (views[0].strides[-1] != 1 and length > 16):
+        return False
+    lanes = 1 if length <= 4 else 8 if length <= 16 else 32 if length <= 8 * most else size
+    if views[0].strides[-1] != 1 and length > 4:
+        lanes = 4  # neighbouring rows are what is near in memory
+    runs = ceil_div(length, lanes * width)
+    runs = 3 * power_of_two(runs) // 4 if runs > 2 and 4 * runs <= 3 * power_of_two(runs) else power_of_two(runs)
+
+    walked = iter([Run.of(view, width) for view in views])
+    by_row = iter([Strided(view, strides) for view, strides in zip(per_row, outer_strides[len(views) :])])
+    read = [next(walked) if isinstance(x, View) else x for x in inputs]
+    traced = [
+        stage._replace(
+            carries=k.Const(stage.carries),
+            recalls=k.Const(stage.recalls),
+            args=[next(by_row) if isinstance(x, View) else x for x in stage.args],
+            outputs=[next(by_row) for _ in stage.outputs],
+        )
+        for stage in stages
+    ]
+    arguments = (list(walked), read, traced, rows, length, divisors(outer), divisors(inner))
+    options = {"final": final, "team": (lanes, runs, width), "cost": 8 * (runs * width + 4) * len(stages)}
+    plan.launch(rows_in_registers, ceil_div(rows, size // lanes), size, *arguments, **options)
+    return True

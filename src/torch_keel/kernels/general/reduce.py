@@ -1,0 +1,296 @@
+"""One reduction kernel for every reducer, layout and length. It always combines in the same order."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.general.coordinates import Run, Strided, ceil_div, divisors, dot, known, power_of_two, unravel
+from torch_keel.kernels.general.elementwise import VECTOR_FROM
+from torch_keel.kernels.general.reducers import Reducer, State
+from torch_keel.plans.plan import Plan, task
+from torch_keel.plans.view import View, merged
+
+_MOST_STEPS = 512  # of one invocation: short sums round better, and a longer run gains no speed
+_MOST_UNROLLED = 27
+_MOST_STATES = 9  # in a loop that is unrolled
+_LEAST_STEPS = 8  # before a row is split to fill the device
+
+
+def tree(reducer: Reducer, states: Sequence[State]) -> State:
+    while len(states) > 1:
+        pairs = [reducer.combine(a, b) for a, b in zip(states[::2], states[1::2])]
+        states = [*pairs, *states[len(pairs) * 2 :]]
+    return states[0]
+
+
+# A source gives, for a row, a function from a position (and whether it is valid) to the states of `width` items.
+
+
+class _Views(NamedTuple):
+    inputs: Any  # (kept strides, Run) for a view; other arguments as they are
+    kept: Any
+    reduced: Any
+    prepare: Any
+
+    def row(self, row: Any, reducer: Reducer, width: int) -> Any:
+        at = unravel(row, self.kept)
+        starts = [dot(at, x.kept) if isinstance(x, _Input) else None for x in self.inputs]
+
+        def states(position: Any) -> list[State]:
+            within = unravel(position, self.reduced)
+            columns = [
+                [x] * width if start is None else x.run.read(start + dot(within, x.run.strides), width)
+                for x, start in zip(self.inputs, starts)
+            ]
+            items = [self.prepare(*values) if self.prepare else values[0] for values in zip(*columns)]
+            return [reducer.start(item, position + i) for i, item in enumerate(items)]
+
+        return states
+
+
+class _Input(NamedTuple):
+    kept: Any
+    run: Run
+
+
+class _Function(NamedTuple):
+    function: Any
+    kept: Any
+    args: Any
+    order: Any
+
+    def row(self, row: Any, reducer: Reducer, width: int) -> Any:
+        walked = unravel(row, self.kept)
+        at = [walked[self.order.index(axis)] for axis in range(len(self.order))]
+
+        def states(position: Any) -> list[State]:
+            item, valid = self.function(at, position, *self.args)
+            return [tuple(k.where(valid, reducer.start(item, position), reducer.identity()))]
+
+        return states
+
+
+class _Partials(NamedTuple):
+    """States between two passes, as [row, split]."""
+
+    buffers: Any
+    splits: Any
+
+    def row(self, row: Any, reducer: Reducer, width: int) -> Any:
+        return lambda split: [tuple(buffer[row * self.splits + split] for buffer in self.buffers)]
+
+    def put(self, row: Any, split: Any, state: State) -> None:
+        for buffer, value in zip(self.buffers, state):
+            buffer[row * self.splits + split] = value
+
+
+class _Results(NamedTuple):
+    outputs: Any
+    kept: Any
+    finish: Any
+    args: Any
+    block: Any = k.Static(())  # the shape of the outputs that a row has
+
+    def put(self, row: Any, split: Any, state: State) -> None:
+        at = unravel(row, self.kept)
+        states = [(value,) for value in state] if self.block else [state]
+        for within, each in zip(itertools.product(*map(range, self.block)), states, strict=True):
+            self._put([*at, *within], each)
+
+    def _put(self, at: list[Any], state: State) -> None:
+        args = [x.view.get(at) if isinstance(x, _PerRow) else x for x in self.args]
+        results = self.finish(*state, *args) if self.finish else state
+        for output, value in zip(self.outputs, results if isinstance(results, tuple) else (results,)):
+            output.put(at, value)
+
+
+class _PerRow(NamedTuple):
+    view: Strided
+
+
+def reduction(
+    source: Any,
+    sink: Any,
+    rows: Any,
+    length: Any,
+    chunk: Any,
+    splits: Any,
+    *,
+    reducer: Reducer,
+    lanes: int,
+    width: int,
+    unroll: int,
+    adjacent: bool,
+) -> None:
+    """`lanes` invocations share a row's chunk. They are neighbours if items are; otherwise rows are neighbours."""
+    teams, me = k.group_size() // lanes, k.local_id()
+    team, lane = (me // lanes, me % lanes) if adjacent else (me % teams, me // teams)
+    block, split = divmod(k.group_id(), splits)
+    row = block * teams + team
+    total = k.var(reducer.identity())
+    with k.when(row < rows):
+        states = source.row(row, reducer, width)
+        end = k.least(length, split * chunk + chunk)
+        with k.loop(split * chunk + lane * width, end, lanes * width * unroll) as first:
+            found = [tree(reducer, states(first))]
+            for i in range(1, unroll):
+                # Past the end, read the first again: with no branch, all the loads are in flight together.
+                position = first + i * lanes * width
+                state = tree(reducer, states(k.where(position < end, position, first)))
+                found.append(k.where(position < end, state, reducer.identity()))
+            total.value = reducer.combine(total.value, tree(reducer, found))
+    result = k.group_reduce(total.value, reducer.combine, lanes, 1 if adjacent else teams)
+    with k.when((row < rows) & (lane == 0)):
+        sink.put(row, split, result)
+
+
+def _launch(
+    plan: Plan,
+    reducer: Reducer,
+    source: Any,
+    sink: Any,
+    rows: int,
+    length: int,
+    width: int,
+    adjacent: bool,
+    cost: float,
+) -> None:
+    target, size = plan.target, plan.target.group_size()
+    runs = ceil_div(length, width)
+    # Few team sizes, so that few kernels are compiled.
+    if adjacent:
+        lanes = 1 if runs <= 8 else 32 if runs <= 512 and (rows >= 8 or runs <= 64) else size
+    else:
+        lanes = 1 if runs <= 32 or rows >= target.parallel * 1024 else size // min(32, power_of_two(max(rows, 4)))
+    blocks = ceil_div(rows, size // lanes)
+    is_busy = target.emulated or len(reducer.state) > _MOST_STATES  # it has enough loads in flight
+    unroll = 1 if is_busy or runs < 4 * lanes else 4 if width == 1 else 2
+    steps = max(1, ceil_div(runs, lanes * unroll))
+    splits = max(ceil_div(steps, _MOST_STEPS), min(ceil_div(8 * target.parallel, blocks), steps // _LEAST_STEPS), 1)
+    steps = ceil_div(steps, splits)
+    chunk = steps * lanes * unroll * width
+    splits = max(1, ceil_div(length, chunk))
+    between = (
+        _Partials([plan.empty((rows, splits), k.holder(t)) for t in reducer.state], splits) if splits > 1 else None
+    )
+    plan.launch(
+        reduction,
+        blocks * splits,
+        size,
+        *(source, between or sink, rows, length, chunk, k.Divisor(splits)),
+        cost=steps * unroll * width * cost,
+        reducer=reducer,
+        lanes=lanes,
+        width=width,
+        unroll=unroll,
+        adjacent=adjacent or lanes == 1,
+    )
+    if between:
+        _launch(plan, reducer, between, sink, rows, splits, 1, True, 4)
+
+
+@task
+def reduce(
+    plan: Plan,
+    reducer: Reducer,
+    outputs: Sequence[View],
+    inputs: Sequence[Any],
+    axes: Sequence[int],
+    prepare: Callable[..., Any] | None = None,
+    finish: Callable[..., Any] | None = None,
+    args: Sequence[Any] = (),
+    cost: float = 4,
+) -> None:
+    """outputs = finish(*state, *args), where the state combines prepare(*inputs) over some axes.
+
+    The first input is a view, and gives the shape; other views are broadcast to it, and the rest are kernel
+    arguments. Outputs, and views among `args`, have the shape of the axes that are kept, give or take axes of size 1.
+    With no `finish`, the outputs take the state's first values. Positions count along `axes`, in row-major order.
+    """
+    shape = inputs[0].shape
+    axes = sorted(axis % len(shape) for axis in axes) if shape else []
+    kept = [axis for axis in inputs[0].order if axis not in axes]
+    if k.i64 not in reducer.state[1:]:  # no position is kept, so any order will do
+        axes = [axis for axis in inputs[0].order if axis in axes]
+    rows, length = math.prod(shape[axis] for axis in kept), math.prod(shape[axis] for axis in axes)
+    if not rows:
+        return
+    views = [x.expand(shape) for x in inputs if isinstance(x, View)]
+    whole = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    per_row = [x.view(*whole) for x in (*outputs, *args) if isinstance(x, View)]
+    outer, outer_strides = merged([shape[a] for a in kept], *([v.strides[a] for a in kept] for v in views + per_row))
+    inner, inner_strides = merged([shape[a] for a in axes], *([v.strides[a] for a in axes] for v in views))
+
+    first = views[0].restride(outer + inner, outer_strides[0] + inner_strides[0])
+    width = first.width(-1, 8) if rows * length >= VECTOR_FROM and length > 8 else 1
+    adjacent = rows == 1 or inner_strides[0][-1] <= outer_strides[0][-1] or not outer_strides[0][-1]
+    walked = []
+    for view, across, along in zip(views, outer_strides, inner_strides):
+        vector = Run.of(view.restride(outer + inner, across + along), width).vector
+        walked.append(_Input(across, Run(view, (*along[:-1], known(along[-1])), vector)))
+    read, written = iter(walked), iter([Strided(v, each) for v, each in zip(per_row, outer_strides[len(views) :])])
+    source = _Views(
+        [next(read) if isinstance(x, View) else x for x in inputs], divisors(outer), divisors(inner), prepare
+    )
+    results = [next(written) for _ in outputs]
+    sink = _Results(
+        results, divisors(outer), finish, [_PerRow(next(written)) if isinstance(x, View) else x for x in args]
+    )
+    _launch(plan, reducer, source, sink, rows, length, width, adjacent, cost + len(views))
+
+
+@task
+def fold(
+    plan: Plan,
+    reducer: Reducer,
+    outputs: Sequence[View],
+    length: int,
+    function: Callable[..., tuple[Any, Any]],
+    *args: Any,
+    finish: Callable[..., Any] | None = None,
+    finish_args: Sequence[Any] = (),
+    adjacent: bool = False,
+    cost: float = 12,
+    together: int = 0,
+    order: Sequence[int] | None = None,
+) -> None:
+    """outputs[at] = finish(*state, *finish_args) over `function(at, position, *args)` for positions up to `length`.
+
+    The function gives an item, and whether it counts. This is the way to write a loop of any length: windows, bags,
+    distances. Say `adjacent` if neighbouring positions, not neighbouring outputs, read neighbouring memory.
+    A short length given as a Const is unrolled, and its positions are then Python's integers.
+
+    The last few axes may be computed `together`, to share loads. `at` then lacks them, and an item and the state have
+    a value for each of their elements. The other axes are walked in `order`, by default that of the first output.
+    """
+    shape = outputs[0].shape
+    if 0 in shape:
+        return
+    apart = len(shape) - together
+    order = [axis for axis in order or outputs[0].order if axis < apart]
+    sizes, rows = divisors([shape[axis] for axis in order]), math.prod(shape[:apart])
+
+    def walked(view: View) -> Strided:
+        return Strided.of(view.expand(shape).permute([*order, *range(apart, len(shape))]))
+
+    extra = [_PerRow(walked(x)) if isinstance(x, View) else x for x in finish_args]
+    sink = _Results([walked(view) for view in outputs], sizes, finish, extra, k.Static(shape[apart:]))
+    source = _Function(function, sizes, args, k.Static(order))
+    if isinstance(length, k.Const) and 0 < length <= _MOST_UNROLLED:
+        size = plan.target.group_size()
+        plan.launch(
+            short_fold, ceil_div(rows, size), size, source, sink, rows, length, cost=length * cost, reducer=reducer
+        )
+    else:
+        _launch(plan, reducer, source, sink, rows, int(length), 1, adjacent, cost)
+
+
+def short_fold(source: Any, sink: Any, rows: Any, length: int, *, reducer: Reducer) -> None:
+    row = k.global_id()
+    with k.when(row < rows):
+        states = source.row(row, reducer, 1)
+        sink.put(row, 0, tree(reducer, [states(position)[0] for position in range(length)]))

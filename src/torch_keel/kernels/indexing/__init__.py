@@ -1,0 +1,1 @@
+"""Kernels that move elements to places that come from data or from a list."""

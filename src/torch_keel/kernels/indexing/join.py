@@ -1,0 +1,84 @@
+"""Copies any number of views into neighbouring slices of one, in few launches."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.general.coordinates import ceil_div, divisors, dot, unravel
+from torch_keel.kernels.general.elementwise import VECTOR_FROM, copy
+from torch_keel.kernels.general.runs import movable
+from torch_keel.plans.plan import MOST_ROWS, Plan
+from torch_keel.plans.view import View, merged
+
+_FEW = 4  # launches of their own cost the host less than a table does
+_LARGE = 2**22  # bytes that keep a GPU busy for as long as a launch takes to record
+_SMALL = 256  # elements; all pieces up to this size share launches
+
+
+class _Walk(NamedTuple):
+    """How a piece is copied, as `count` runs."""
+
+    count: Any
+    sizes: Any
+    source: Any  # strides
+    target: Any
+
+
+def join_pieces(target: Any, pieces: Any, rows: Any, each: Any, *, width: int) -> None:
+    """Every piece gets `each` invocations, enough for the largest."""
+    row, run = divmod(k.global_id(), each)
+    with k.when(row < rows):
+        source, start, walk = pieces[row]
+        with k.when(run < walk.count):
+            at = unravel(run, walk.sizes)
+            target.store(start + dot(at, walk.target), source.load(dot(at, walk.source), width))
+
+
+def _walk(source: View, target: View) -> tuple[_Walk, int]:
+    order = target.order
+    shape, strides = merged(
+        [source.shape[a] for a in order], *([v.strides[a] for a in order] for v in (source, target))
+    )
+    width = 1
+    if source.numel >= VECTOR_FROM:
+        width = min(view.restride(shape, each).width(-1, 8) for view, each in zip((source, target), strides))
+    shape = (*shape[:-1], shape[-1] // width)
+    return _Walk(math.prod(shape), divisors(shape), *((*each[:-1], each[-1] * width) for each in strides)), width
+
+
+def join(plan: Plan, target: View, sources: Sequence[View], axis: int) -> None:
+    """Converts, where a source has another element."""
+    walks: dict[Any, tuple[_Walk, int]] = {}
+    batches: dict[Any, list[tuple[View, int, _Walk]]] = defaultdict(list)
+    done = 0
+    for source in sources:
+        start, done = done, done + source.shape[axis]
+        count = source.numel
+        if not count:
+            continue
+        if len(sources) <= _FEW or count * source.element.size >= _LARGE:
+            copy(plan, target.narrow(axis, start, source.shape[axis]), source)
+            continue
+        offset = start * target.strides[axis]
+        layout = source.shape, source.strides, source.element, source.misalignment + source.offset, offset % 8
+        if layout not in walks:
+            walks[layout] = _walk(source, target.narrow(axis, start, source.shape[axis]))
+        walk, width = walks[layout]
+        # Pieces within a factor of four share a launch, so that at least a quarter of its invocations work.
+        scale = ceil_div((max(walk.count, _SMALL) - 1).bit_length(), 2)
+        batches[source.element, len(walk.sizes), width, scale].append((source, offset, walk))
+
+    size = plan.target.group_size()
+    for (element, _, width, _), pieces in batches.items():
+        written = target
+        if element is target.element:
+            written, pieces = movable(target), [(movable(source), offset, walk) for source, offset, walk in pieces]
+        for first in range(0, len(pieces), MOST_ROWS):
+            rows = pieces[first : first + MOST_ROWS]
+            each = max(walk.count for _, _, walk in rows)
+            arguments = written, k.Rows(rows), len(rows), k.Divisor(each)
+            plan.launch(join_pieces, ceil_div(len(rows) * each, size), size, *arguments, cost=16 + width, width=width)

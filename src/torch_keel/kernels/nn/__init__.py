@@ -1,0 +1,1 @@
+"""The kernels of neural networks' layers, other than products, convolution and attention."""

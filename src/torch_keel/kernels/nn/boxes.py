@@ -1,0 +1,126 @@
+"""Boxes, as (left, top, right, bottom): suppressing those that overlap a better one, and pooling inside them."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.elementwise import fill
+from torch_keel.kernels.general.reduce import fold
+from torch_keel.kernels.general.reducers import Sum
+from torch_keel.kernels.nn.spreading import spread
+from torch_keel.lang import maths
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
+
+
+def _collide(boxes: Strided, i: Any, j: Any, threshold: Any) -> Any:
+    a, b = ([boxes.get([box, side]) for side in range(4)] for box in (i, j))
+    with k.exact():
+        width, height = (k.greatest(k.least(a[n + 2], b[n + 2]) - k.greatest(a[n], b[n]), 0.0) for n in range(2))
+        areas, shared = [(box[2] - box[0]) * (box[3] - box[1]) for box in (a, b)], width * height
+        return maths.divide(shared, areas[0] + areas[1] - shared) > threshold
+
+
+def _hit_by_earlier(at: list[Any], i: Any, boxes: Strided, dropped: Any, first: Any, threshold: Any) -> Any:
+    hit = k.var(False)
+    with k.when(~dropped[i]):
+        hit.value = _collide(boxes, i, first + at[0], threshold)
+    return hit.value, True
+
+
+def _settle(boxes: Strided, dropped: Any, count: Any, threshold: Any) -> None:
+    """One workgroup goes through its boxes in order."""
+    me, gone = k.local_id(), k.shared(k.boolean, k.group_size())
+    gone[me] = dropped.get(me, me < count, True)
+    with k.loop(count) as i:
+        k.barrier()
+        with k.when((me > i) & ~gone[i] & ~gone[me]):
+            with k.when(_collide(boxes, i, me, threshold)):
+                gone[me] = True
+    with k.when(me < count):
+        dropped[me] = gone[me]
+
+
+def suppress(plan: Plan, boxes: View, threshold: float) -> View:
+    """Which of the boxes, given best first, are dropped. A block meets all earlier survivors, and then itself."""
+    count, size = boxes.shape[0], plan.target.group_size()
+    dropped, limit = fill(plan, plan.empty((count,), k.bool8), False), k.Scalar(threshold, boxes.element.type)
+    for first in range(0, count, size):
+        length = min(size, count - first)
+        block = dropped.narrow(0, first, length)
+        if first:
+            fold(
+                plan, Sum(k.boolean), [block], first, _hit_by_earlier, Strided.of(boxes), dropped, first, limit, cost=50
+            )
+        plan.launch(
+            _settle, 1, size, Strided.of(boxes.narrow(0, first, length)), block, length, limit, cost=50 * length
+        )
+    return dropped
+
+
+class Regions(NamedTuple):
+    """Each region is cut into bins, and a bin is the mean of a grid of bilinear samples."""
+
+    rois: Any  # [region, 5]: the image's number, and a box
+    scale: Any
+    shape: Any  # of the images: how many, height and width
+    bins: Any
+    ratio: Any  # samples along each side of a bin; if not positive, about one for each pixel
+    aligned: bool
+
+    def _side(self, roi: Any, axis: int) -> tuple[Any, Any, Any]:
+        """The region's start, a bin's length, and its number of samples."""
+        with k.exact():
+            start, end = (self.rois.get([roi, i - axis]) * self.scale - 0.5 * self.aligned for i in (2, 4))
+        length = end - start if self.aligned else k.greatest(end - start, 1.0)
+        step = maths.divide(length, k.cast(self.bins[axis], length.type))
+        natural = k.cast(k.greatest(k.native("ceil", step), 0.0), self.ratio.type)
+        return start, step, k.where(self.ratio > 0, self.ratio, natural)
+
+    def taps(self, roi: Any, bins: list[Any], sample: Any) -> tuple[Any, list[tuple[Any, Any, Any, Any]]]:
+        """The image, and four of (row, column, weight, whether it counts)."""
+        image = k.cast(self.rois.get([roi, 0]), k.i64)
+        valid = (image >= 0) & (image < self.shape[0])
+        with k.when(~valid):
+            k.fault(IndexError, "region {} names image {}, but the batch has {}", roi, image, self.shape[0])
+        sides = [self._side(roi, axis) for axis in range(2)]
+        total = sides[0][2] * sides[1][2]
+        valid &= sample < total
+        axes = []
+        within = divmod(sample, k.greatest(sides[1][2], 1))
+        for (start, step, count), place, i, size in zip(sides, bins, within, self.shape[1:]):
+            type_ = start.type
+            at = start + k.cast(place, type_) * step + (k.cast(i, type_) + 0.5) * step / k.cast(count, type_)
+            valid &= (at >= -1) & (at <= k.cast(size, type_)) & ~k.isnan(at)
+            at = k.where(valid, maths.clamp(at, 0.0, k.cast(size - 1, type_)), 0.0)
+            low = k.least(k.cast(at, size.type), size - 1)
+            fraction = at - k.cast(low, type_)
+            axes.append([(low, 1 - fraction), (k.least(low + 1, size - 1), fraction)])
+        share = 1 / k.cast(k.greatest(total, 1), self.scale.type)
+        corners = itertools.product(*axes)
+        return k.cast(image, k.index_type()), [(y, x, a * b * share, valid) for (y, a), (x, b) in corners]
+
+
+def _bin_sample(at: list[Any], sample: Any, x: Strided, regions: Regions) -> tuple[Any, Any]:
+    image, taps = regions.taps(at[0], at[2:], sample)
+    return sum(x.get([image, at[1], row, column], valid) * weight for row, column, weight, valid in taps), True
+
+
+def align(plan: Plan, out: View, x: View, regions: Regions, samples: int) -> None:
+    """`samples` is the most that any bin has."""
+    fold(plan, Sum(x.element.type), [out], samples, _bin_sample, Strided.of(x), regions, cost=120)
+
+
+def _touched(point: list[Any], regions: Regions) -> list[tuple[Any, Any, Any]]:
+    image, taps = regions.taps(point[0], point[1:3], point[3])
+    _, height, width = regions.shape
+    return [((image * height + row) * width + column, weight, valid) for row, column, weight, valid in taps]
+
+
+def align_gradient(plan: Plan, out: View, grad: View, regions: Regions, samples: int, repeatable: bool) -> None:
+    count, channels, *bins = grad.shape
+    by_sample = grad.movedim(1, -1).unsqueeze(3).expand((count, *bins, samples, channels))
+    spread(plan, out, by_sample, _touched, 4, [regions], repeatable)

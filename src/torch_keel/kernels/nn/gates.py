@@ -1,0 +1,32 @@
+"""Elementwise work on contiguous matrices whose rows hold several gates side by side, with one address for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_keel import lang as k
+from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
+
+
+def gatewise(outputs: Any, inputs: Any, count: Any, width: Any, *, function: Any) -> None:
+    with k.when(k.global_id() < count):
+        row, column = divmod(k.global_id(), width)
+
+        def places(operands: Any) -> list[tuple[Any, Any]]:
+            return [(x, (row * gates + i) * k.size_of(width) + column) for x, gates in operands for i in range(gates)]
+
+        results = function(*(x[at] for x, at in places(inputs)))
+        for (x, at), result in zip(places(outputs), results, strict=True):
+            x[at] = result
+
+
+def by_gates(
+    plan: Plan, function: Callable[..., Any], width: int, outputs: Sequence[View], inputs: Sequence[View], cost: float
+) -> None:
+    """The function takes each gate of each input, and gives each gate of each output. A gate has `width` columns."""
+    operands = [[(x, k.Const(x.shape[1] // width)) for x in views] for views in (outputs, inputs)]
+    count, size = outputs[0].shape[0] * width, plan.target.group_size()
+    plan.launch(gatewise, ceil_div(count, size), size, *operands, count, k.Divisor(width), cost=cost, function=function)

@@ -1,0 +1,168 @@
+"""Max and average pooling over the last axes. Each gradient gathers, so it needs no atomics and repeats exactly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch_keel import lang as k
+from torch_keel.kernels.convolution.window import Window, within
+from torch_keel.kernels.general.coordinates import Strided, ceil_div, divisors, unravel
+from torch_keel.kernels.general.reduce import fold
+from torch_keel.kernels.general.reducers import ArgExtreme, State, Sum
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View, positions
+
+
+@dataclass(frozen=True)
+class Winner(ArgExtreme):
+    """An item is a value and its index. As on the CPU, the first of equals wins, but the last NaN."""
+
+    largest: bool = True
+
+    def start(self, item: Any, position: Any) -> State:
+        return item[0], k.cast(item[1], k.i64)
+
+    def combine(self, a: State, b: State) -> State:
+        (x, i), (y, j) = a, b
+        earlier = i < j
+        return tuple(k.where(k.where(k.isnan(x), ~(k.isnan(y) & earlier), (x > y) | ((x == y) & earlier)), a, b))
+
+
+def _flat(at: Sequence[Any], sizes: Sequence[Any]) -> Any:
+    index = at[0]
+    for position, size in zip(at[1:], sizes[1:]):
+        index = index * size + position
+    return index
+
+
+def _split(at: Any, sizes: Any) -> tuple[Any, Any]:
+    return at[: -len(sizes)], at[-len(sizes) :]
+
+
+def _candidate(at: Any, number: Any, x: Strided, sizes: Any, window: Window) -> Any:
+    plane, output = _split(at, sizes)
+    seen, inside = window.seen(output, window.tap(number), sizes)
+    return (x.get([*plane, *seen], inside), _flat(seen, sizes)), inside
+
+
+def max_pool(plan: Plan, y: View, indices: View, x: View, window: Window) -> None:
+    arguments = (Strided.of(x), x.shape[-len(window.taps) :], window)
+    fold(plan, Winner(x.element.type), [y, indices], k.Const(window.size), _candidate, *arguments)
+
+
+def _covers(window: Window) -> list[int]:
+    """On each axis, the most windows that reach over one input."""
+    return [reach // stride + 1 for reach, stride in zip(window.reach([t - 1 for t in window.taps]), window.stride)]
+
+
+def _cover(inputs: Any, number: Any, outputs: Any, window: Window) -> tuple[list[Any], Any]:
+    """One of the windows that may reach over an input, and whether it exists."""
+    steps, found, exists = unravel(number, _covers(window)[1:]), [], True
+    for position, back, stride, padding, size in zip(inputs, steps, window.stride, window.padding, outputs):
+        found.append((position + padding) // stride - back)
+        exists = within(found[-1], size) & exists
+    return found, exists
+
+
+def _if_chosen(at: Any, number: Any, grad: Strided, indices: Strided, sizes: Any, outputs: Any, window: Window) -> Any:
+    plane, mine = _split(at, sizes)
+    found, exists = _cover(mine, number, outputs, window)
+    chosen = indices.get([*plane, *found], exists) == k.cast(_flat(mine, sizes), k.i64)
+    return grad.get([*plane, *found], exists), chosen
+
+
+def max_pool_gradient(plan: Plan, out: View, grad: View, indices: View, window: Window) -> None:
+    axes = len(window.taps)
+    arguments = (Strided.of(grad), Strided.of(indices), out.shape[-axes:], grad.shape[-axes:], window)
+    fold(plan, Sum(grad.element.type), [out], k.Const(math.prod(_covers(window))), _if_chosen, *arguments)
+
+
+def _divisor(output: Any, sizes: Any, window: Window, counting: Any) -> Any:
+    """`counting` is a divisor that overrides, or whether padding counts."""
+    if not isinstance(counting, bool):
+        return counting
+    count = 1
+    for start, taps, padding, size in zip(window.corner(output), window.taps, window.padding, sizes):
+        margin = padding * counting
+        count = (k.least(start + taps, size + margin) - k.greatest(start, -margin)) * count
+    return count
+
+
+def _divided(total: Any, count: Any) -> Any:
+    count = k.cast(count, total.type)
+    if total.type.is_float:
+        return total / count
+    return k.where((total < 0) ^ (count < 0), -(abs(total) // abs(count)), abs(total) // abs(count))
+
+
+def _summand(at: Any, number: Any, x: Strided, sizes: Any, window: Window) -> Any:
+    plane, output = _split(at, sizes)
+    seen, inside = window.seen(output, window.tap(number), sizes)
+    return x.get([*plane, *seen], inside), True
+
+
+def _average(total: Any, place: Any, outputs: Any, *args: Any) -> Any:
+    return _divided(total, _divisor(unravel(place, outputs), *args))
+
+
+def average_pool(plan: Plan, y: View, x: View, window: Window, counting: bool | int) -> None:
+    sizes, outputs = x.shape[-len(window.taps) :], y.shape[-len(window.taps) :]
+    finish = (positions(outputs), divisors(outputs), sizes, window, counting)
+    arguments = (k.Const(window.size), _summand, Strided.of(x), sizes, window)
+    fold(plan, Sum(x.element.type), [y], *arguments, finish=_average, finish_args=finish)
+
+
+def _share(at: Any, number: Any, grad: Strided, sizes: Any, outputs: Any, window: Window, counting: Any) -> Any:
+    plane, mine = _split(at, sizes)
+    found, exists = _cover(mine, number, outputs, window)
+    for position, start, taps in zip(mine, window.corner(found), window.taps):
+        exists &= position < start + taps
+    return _divided(grad.get([*plane, *found], exists), _divisor(found, sizes, window, counting)), exists
+
+
+def average_pool_gradient(plan: Plan, out: View, grad: View, window: Window, counting: bool | int) -> None:
+    axes = len(window.taps)
+    arguments = (Strided.of(grad), out.shape[-axes:], grad.shape[-axes:], window, counting)
+    fold(plan, Sum(grad.element.type), [out], k.Const(math.prod(_covers(window))), _share, *arguments)
+
+
+class Bins(NamedTuple):
+    """An axis of `size` positions, shared among `count` bins."""
+
+    count: Any
+    size: Any
+    reach: Any  # not read, but it makes indices wide enough for the products
+
+    @classmethod
+    def of(cls, count: int, size: int) -> Bins:
+        return cls(k.Divisor(count), k.Divisor(size), (count + 2) * (size + 2))
+
+    def overlap(self, index: Any) -> tuple[Any, Any]:
+        """The first and the number of the positions that a bin overlaps."""
+        size = k.size_of(self.size)
+        start = index * size // self.count
+        return start, (index * size + size + k.size_of(self.count) - 1) // self.count - start
+
+
+def _adaptive_share(at: Any, number: Any, source: Strided, spans: Any, axes: Sequence[Bins], backward: bool) -> Any:
+    """An input is in the bins that its own bin, taken the other way round, overlaps: one function serves both ways."""
+    plane, here = _split(at, axes)
+    found, exists, count = [], True, 1
+    for position, step, bins in zip(here, unravel(number, spans), axes):
+        start, length = bins.overlap(position)
+        found.append(start + step)
+        exists = (step < length) & exists
+        count = (Bins(bins.size, bins.count, None).overlap(start + step)[1] if backward else length) * count
+    return _divided(source.get([*plane, *found], exists), count), exists
+
+
+def adaptive_average(plan: Plan, out: View, source: View, axes: int, backward: bool) -> None:
+    pairs = list(zip(out.shape[-axes:], source.shape[-axes:]))
+    if not out.numel:
+        return
+    spans = [ceil_div(size, count) + (size % count != 0) for count, size in pairs]
+    arguments = (Strided.of(source), divisors(spans), [Bins.of(*pair) for pair in pairs], backward)
+    fold(plan, Sum(source.element.type), [out], math.prod(spans), _adaptive_share, *arguments, cost=40)

@@ -1,0 +1,1 @@
+"""Ops that copy, convert, join or rearrange elements."""

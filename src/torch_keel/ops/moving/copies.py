@@ -1,0 +1,186 @@
+"""Copies: within a device, to and from the host, and between devices."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_keel import lang as k
+from torch_keel.bridge import overlap, registry, tensors
+from torch_keel.bridge.dtypes import DTYPES, element_of
+from torch_keel.bridge.layouts import preserved_strides
+from torch_keel.bridge.planning import operation
+from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general import elementwise as kernels
+from torch_keel.ops.creating.storages import check_options
+from torch_keel.ops.moving import eight_bits
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.view import View
+
+_FORMATS = {
+    getattr(torch, name): struct.Struct(code)
+    for name, code in {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}.items()
+}
+_COMPUTED = frozenset(DTYPES.values())
+_BETWEEN_DEVICES = 2**26  # bytes at a time
+
+
+def _flipped(x: Any, conjugate: bool, negate: bool) -> Any:
+    x = k.conj(x) if conjugate else x
+    return -x if negate else x
+
+
+def _plan_copy(plan: Plan, target: View, source: View, conjugate: bool = False, negate: bool = False) -> View:
+    overlap.refuse_self_overlap(target)
+    if conjugate or negate:
+        kernels.elementwise(plan, _flipped, [target], [source, conjugate, negate])
+    else:
+        kernels.copy(plan, target, source)
+    return target
+
+
+def _plan_clone(plan: Plan, source: View, dtype: Any = None, memory_format: Any = None) -> View:
+    element = element_of(dtype) if dtype else source.element
+    return kernels.copy(plan, plan.empty(source.shape, element, preserved_strides(source, memory_format)), source)
+
+
+_copy = operation(_plan_copy, "copy_.within", in_step=True)
+_clone = operation(_plan_clone, "clone.within")
+
+
+def _layout(tensor: Tensor) -> View:
+    return View(0, k.uint8, tensor.shape, tensor.stride())
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Its bytes are its values, with no gaps."""
+    return (tensor.is_contiguous() or _layout(tensor).is_dense) and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _alike(a: Tensor, b: Tensor) -> bool:
+    same_order = a.stride() == b.stride() or (a.is_contiguous() and b.is_contiguous())
+    return a.dtype == b.dtype and a.shape == b.shape and same_order and _is_plain(a) and _is_plain(b)
+
+
+def _blank(like: Tensor, device: torch.device, dtype: Any = None, memory_format: Any = None) -> Tensor:
+    plain = memory_format is None and like.is_contiguous()
+    strides = like.stride() if plain else preserved_strides(_layout(like), memory_format)
+    if device.type == tensors.NAME:
+        return tensors.empty(like.shape, strides, dtype or like.dtype, tensors.index_of(device))
+    return torch.empty_strided(like.shape, strides, dtype=dtype or like.dtype, device=device)
+
+
+def _within(target: Tensor, source: Tensor) -> None:
+    if target.dtype == source.dtype and target.dtype not in _COMPUTED and target.itemsize == 1:
+        target, source = target.view(torch.uint8), source.view(torch.uint8)
+    try:
+        if target.dtype in eight_bits.FLOAT8 or source.dtype in eight_bits.FLOAT8:
+            eight_bits.convert(target, source)
+        else:
+            _copy(target, source, target.is_conj() != source.is_conj(), target.is_neg() != source.is_neg())
+    except k.UnsupportedError as error:
+        registry.fallback(torch.ops.aten.copy_.default, (target, source), {}, str(error))
+
+
+def _upload(target: Tensor, source: Tensor) -> None:
+    if not _is_plain(target):
+        staged = _blank(target, target.device)
+        _upload(staged, source)
+        _within(target, staged)
+        return
+    if not (source.is_cpu and _alike(target, source)):
+        source = _blank(target, torch.device("cpu")).copy_(source)
+    storage, offset = tensors.locate(target)
+    storage.device.upload(storage, offset, source.data_ptr(), source.nbytes)
+
+
+def _download(target: Tensor, source: Tensor) -> None:
+    if not (source.is_contiguous() or _layout(source).is_dense):
+        staged = _blank(source, source.device)
+        _within(staged, source)
+        source = staged
+    landing = target if target.is_cpu and _alike(target, source) else _blank(source, torch.device("cpu"))
+    storage, offset = tensors.locate(source)
+    storage.device.download(storage, offset, landing.data_ptr(), landing.nbytes)
+    if landing is not target:
+        torch._C._set_conj(landing, source.is_conj())
+        torch._C._set_neg(landing, source.is_neg())
+        target.copy_(landing)
+
+
+def _between(target: Tensor, source: Tensor) -> None:
+    """Through the host, in pieces: one device takes a piece while the other gives the next."""
+    if not _is_plain(source):
+        staged = _blank(source, source.device)
+        _within(staged, source)
+        source = staged
+    landing = target if _alike(target, source) else _blank(source, target.device)
+    (giver, start), (taker, at) = tensors.locate(source), tensors.locate(landing)
+    relay = torch.empty(min(source.nbytes, _BETWEEN_DEVICES), dtype=torch.uint8, device="cpu")
+    for done in range(0, source.nbytes, _BETWEEN_DEVICES):
+        size = min(_BETWEEN_DEVICES, source.nbytes - done)
+        giver.device.download(giver, start + done, relay.data_ptr(), size)
+        taker.device.upload(taker, at + done, relay.data_ptr(), size)
+    if landing is not target:
+        _within(target, landing)
+
+
+@direct("_copy_from")
+def copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+    """The source's bytes are taken before this returns, so `non_blocking` has nothing to change."""
+    if source.shape != target.shape:
+        source.expand(target.shape)  # raises if they do not fit
+    if not target.numel():
+        return target
+    giver, taker = source.device, target.device
+    if giver == taker:
+        _within(target, source)
+    elif giver.type == taker.type:
+        _between(target, source)
+    elif taker.type == tensors.NAME:
+        _upload(target, source)
+    else:
+        _download(target, source)
+    return target
+
+
+@direct("_to_copy", "clone")
+def to_copy(
+    source: Tensor,
+    *,
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    pin_memory: Any = None,
+    non_blocking: bool = False,
+    memory_format: Any = None,
+) -> Tensor:
+    here = source.device
+    if device is None or device == here:
+        computed = source.dtype in _COMPUTED and (dtype is None or dtype in _COMPUTED)
+        if computed and not (pin_memory or source.is_conj() or source.is_neg()):
+            if not (source.dtype.is_complex and dtype and not dtype.is_complex):  # copy_ gives PyTorch's warning
+                return _clone(source, dtype, memory_format)  # type: ignore[no-any-return]
+    check_options(layout if source.layout == torch.strided else source.layout, False)
+    target = _blank(source, device or here, dtype, memory_format)
+    if target.is_meta or source.is_complex():
+        return target.copy_(source)
+    copy_from(source, target)
+    return target.pin_memory() if pin_memory and target.is_cpu else target
+
+
+@direct("_local_scalar_dense")
+def item(tensor: Tensor) -> Any:
+    form = _FORMATS.get(tensor.dtype)
+    if not tensor.numel():
+        raise RuntimeError("_local_scalar_dense: Empty tensor not supported")
+    if form is None:
+        return tensor[(0,) * tensor.dim()].cpu().item()
+    storage, offset = tensors.locate(tensor)
+    landing = ctypes.c_uint64()
+    storage.device.download(storage, offset, ctypes.addressof(landing), form.size)
+    return form.unpack_from(landing)[0]

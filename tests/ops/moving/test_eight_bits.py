@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from harness import same_as_cpu
+from torch_keel.ops.moving.eight_bits import FLOAT8
+
+
+@pytest.mark.parametrize("dtype", FLOAT8, ids=str)
+def test_every_float8_is_read(dtype):
+    same_as_cpu(lambda codes: codes.view(dtype).float(), torch.arange(256).byte(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8, ids=str)
+def test_every_float16_and_its_neighbours_round_as_on_the_cpu(dtype):
+    x = torch.arange(2**16).short().view(torch.float16).float()
+    x = torch.cat([x, x.nextafter(x * 2), x.nextafter(x / 2), x * 1e3])
+    got, want = x.to("keel").to(dtype).cpu(), x.to(dtype)
+    assert (got.float().isnan() & want.float().isnan() | (got.view(torch.uint8) == want.view(torch.uint8))).all()
+
+
+def test_products_with_int8():
+    a, b = (torch.randint(-128, 128, (32, 64), dtype=torch.int8) for _ in range(2))
+    same_as_cpu(torch._int_mm, a, b.t())
+    same_as_cpu(torch._weight_int8pack_mm, torch.randn(3, 64), b, torch.rand(32), rtol=1e-4, atol=1e-3)
