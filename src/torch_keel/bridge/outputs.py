@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_keel import lang as k
 from torch_keel.bridge import overlap
 from torch_keel.plans.view import View
+from torch_keel.warn import warn
 
 # These refuse to write over any input. Elementwise ops refuse only a partial overlap, and the rest do not look.
 _APART = {"gather", "take", "index_select", "masked_select", "index", "cat", "kthvalue", "nonzero"}
@@ -68,10 +68,9 @@ def deliver(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], name
 
 def _resize(target: Tensor, result: Tensor) -> None:
     if target.numel():
-        warnings.warn(
+        warn(
             f"An output with one or more elements was resized since it had shape {list(target.shape)}, which "
-            f"does not match the required output shape {list(result.shape)}. This behavior is deprecated.",
-            stacklevel=2,
+            f"does not match the required output shape {list(result.shape)}. This behavior is deprecated."
         )
     target.resize_(result.shape)
     if not result.is_contiguous():

@@ -1,9 +1,7 @@
 """The one route from Keel to the CPU, for ops with no GPU kernel. It obeys ``KEEL_FALLBACK``."""
 
 import contextlib
-import inspect
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -16,6 +14,7 @@ from torch_keel.frontend import NAME, names
 from torch_keel.frontend.loading import load_ops
 from torch_keel.frontend.mirror import ONLY_DENSE, Mirror, tensors_in
 from torch_keel.settings import settings
+from torch_keel.warn import warn
 
 # Batch norm updates these in place, though its schemas do not say so.
 _SILENTLY_WRITTEN = {"running_mean", "running_var"}
@@ -106,19 +105,10 @@ def _permit(name: str, reason: str) -> None:
         if mode != "warn" or name in _warned:
             return
         _warned.add(name)
-    warnings.warn(
+    warn(
         f"{name}: {reason}, so it runs on the CPU, which is slower. "
-        "KEEL_FALLBACK=allow hides this warning, and KEEL_FALLBACK=error forbids the fallback.",
-        stacklevel=_users_frame(),
+        "KEEL_FALLBACK=allow hides this warning, and KEEL_FALLBACK=error forbids the fallback."
     )
-
-
-def _users_frame() -> int:
-    """The ``stacklevel`` of the nearest caller outside Keel and PyTorch."""
-    level, frame = 0, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in ("torch", "torch_keel"):
-        level, frame = level + 1, frame.f_back
-    return level
 
 
 def _wrap_numbers(op: OpOverload, values: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ _NOT_TRACED = (
     "drivers",
     "lang",
     "settings",
+    "warn",
 )
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,15 +20,14 @@ from torch_keel.kernels.indexing.scatter import accumulate, store
 from torch_keel.ops.indexing.masks import masked_select
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
+from torch_keel.warn import warn
 
 _MASKS = (torch.bool, torch.uint8)
 
 
 def _check_mask(x: Tensor, mask: Tensor, axis: int) -> None:
     if mask.dtype is torch.uint8:
-        warnings.warn(
-            "indexing with dtype torch.uint8 is now deprecated, please use a dtype torch.bool instead.", stacklevel=1
-        )
+        warn("indexing with dtype torch.uint8 is now deprecated, please use a dtype torch.bool instead.")
     if mask.shape != x.shape[axis : axis + mask.dim()]:
         raise IndexError(
             f"The shape of the mask {list(mask.shape)} does not match the shape of the indexed tensor "

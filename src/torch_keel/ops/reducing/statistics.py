@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import warnings
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torch_keel.lang import maths
 from torch_keel.ops.reducing.reductions import axes_of, length_of, reduced_shape, results_for
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
+from torch_keel.warn import warn
 
 aten = torch.ops.aten
 
@@ -34,10 +34,9 @@ def _variance(name: str, plan: Plan, x: View, dim: Any = None, *, correction: An
     outputs = results_for(plan, stand_ins, x, axes, keepdim)
     freedom = length_of(x, axes) - (1 if correction is None else correction)
     if freedom <= 0 and outputs[0].numel:
-        warnings.warn(
+        warn(
             f"{plan.name}(): degrees of freedom is <= 0. Correction should be strictly less than the reduction factor "
-            "(input numel divided by output numel).",
-            stacklevel=1,
+            "(input numel divided by output numel)."
         )
     args = k.Scalar(max(freedom, 0), type_.real), name.startswith("std")
     reduce(plan, Moments(type_), outputs, [x], axes, finish=_spread, args=args, cost=16)
