@@ -63,6 +63,6 @@ def install() -> None:
     for remedy, names in _REMEDIES.items():
         for name, module in itertools.product(names.split(), MODULES):
             if hasattr(module, name):
-                setattr(module, name, _refusal(f"{module.__name__}.{name}", remedy))
+                around(module, name)(_refusal(f"{module.__name__}.{name}", remedy))
     when_imported("triton.runtime.jit", _refuse_triton)
     when_imported("torch.utils.cpp_extension", _refuse_extensions)
