@@ -76,7 +76,7 @@ def main():
     related = relatives(args.branching, args.depth)
     strangers = (~related).float().fill_diagonal_(0)
     pairs = related.nonzero()
-    pairs = pairs[pairs[:, 0] > 0]  # the root has no strangers
+    pairs = pairs[pairs[:, 0] > 0]  # every node is related to the root, so it has none to be pushed away from
     points = torch.empty(len(related), args.dimensions).uniform_(-1e-3, 1e-3).to(args.device).requires_grad_()
 
     print(f"{len(related)} nodes, {len(pairs)} pairs, mean rank {mean_rank(points, pairs, strangers):.2f}")

@@ -22,6 +22,8 @@ PADDING, UNKNOWN = 0, 1
 
 
 class Classifier(nn.Module):
+    """A transformer encoder, whose outputs are averaged over the words to score each class."""
+
     def __init__(self, words, length, width, layers):
         super().__init__()
         self.words, self.places = nn.Embedding(words, width), nn.Embedding(length, width)

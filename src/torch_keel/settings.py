@@ -1,4 +1,4 @@
-"""Every KEEL_* variable is read here, at first use."""
+"""Keel's settings. Each is read from its ``KEEL_*`` variable at first use, unless the program has set it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
 
 
 def _choice(*valid: str) -> Callable[[Any], str]:
@@ -45,46 +47,49 @@ def _folder(value: Any) -> Path:
     return Path(value).expanduser() if value else platformdirs.user_cache_path("keel", appauthor=False)
 
 
-_SETTINGS: dict[str, tuple[Callable[[Any], Any], Any]] = {
-    "fallback": (_choice("warn", "allow", "error"), "warn"),
-    "recover": (_switch, False),
-    "autotune": (_switch, True),
-    "fusion": (_switch, True),
-    "checked": (_switch, False),
-    "visible_devices": (_names, None),
-    "memory_limit": (_size, None),
-    "cache_dir": (_folder, None),
-}
+class _Setting(Generic[T]):
+    """One setting: how to parse it, and its default.
+
+    Its value is kept on the `Settings` object under the same name, where it hides this one. So only the first read
+    comes here.
+    """
+
+    def __init__(self, parse: Callable[[Any], T], default: object, may_be_empty: bool = False) -> None:
+        self._parse, self._default, self._may_be_empty = parse, default, may_be_empty
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, settings: Settings, owner: type | None = None) -> T:
+        variable = f"KEEL_{self._name.upper()}"
+        text = os.environ.get(variable, "").strip()
+        is_set = text or (self._may_be_empty and variable in os.environ)
+        return self.assign(settings, text if is_set else self._default, variable)
+
+    def assign(self, settings: Settings, value: object, label: str) -> T:
+        try:
+            parsed = self._parse(value)
+        except ValueError as error:
+            raise ValueError(f"{label} is {value!r}. Valid values: {error}.") from None
+        setattr(settings, self._name, parsed)
+        return parsed
 
 
 class Settings:
-    fallback: str
-    recover: bool
-    autotune: bool
-    fusion: bool
-    checked: bool
-    visible_devices: tuple[str, ...] | None
-    memory_limit: int | None
-    cache_dir: Path
+    """The value of each setting, as an attribute. ``docs/api.md`` says what they do."""
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in _SETTINGS:
-            raise AttributeError(name)
-        variable = f"KEEL_{name.upper()}"
-        text = os.environ.get(variable)
-        # An empty list of devices hides them all, as with CUDA; any other empty variable counts as unset.
-        unset = text is None or (not text.strip() and name != "visible_devices")
-        self._assign(name, _SETTINGS[name][1] if text is None or unset else text.strip(), variable)
-        return self.__dict__[name]
+    fallback = _Setting(_choice("warn", "allow", "error"), "warn")
+    recover = _Setting(_switch, False)
+    autotune = _Setting(_switch, True)
+    fusion = _Setting(_switch, True)
+    checked = _Setting(_switch, False)
+    visible_devices = _Setting(_names, None, may_be_empty=True)  # an empty list hides every device, as with CUDA
+    memory_limit = _Setting(_size, None)
+    cache_dir = _Setting(_folder, None)
 
-    def set(self, name: str, value: Any) -> None:
-        self._assign(name, value, name)
-
-    def _assign(self, name: str, value: Any, label: str) -> None:
-        try:
-            self.__dict__[name] = _SETTINGS[name][0](value)
-        except ValueError as error:
-            raise ValueError(f"{label} is {value!r}. Valid values: {error}.") from None
+    def set(self, name: str, value: object) -> None:
+        vars(Settings)[name].assign(self, value, name)
 
 
+NAMES = tuple(name for name, value in vars(Settings).items() if isinstance(value, _Setting))
 settings = Settings()

@@ -14,6 +14,8 @@ COMMANDS = {"demo": demo, "doctor": doctor, "bench": bench, "run": run}
 
 
 class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch_keel.frontend import dispatcher
 from torch_keel.frontend.mirror import tensors_in
 
-# By what happens to the first argument. Any other tensors are only read.
+# The c10d ops, grouped by what each does with the tensors in its first argument. Any other tensors are only read.
 READ_AND_WRITTEN = "allreduce_ allreduce_coalesced_ broadcast_ reduce_".split()
 WRITTEN = """
     allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_ alltoall_ alltoall_base_ gather_
@@ -56,7 +56,7 @@ class _Work(dist.Work):
         with self._lock, torch._C._AutoDispatchBelowADInplaceOrView():
             for output, staged in self._copies:
                 output.copy_(staged)
-            with contextlib.suppress(AttributeError, RuntimeError):  # only a receive has one
+            with contextlib.suppress(AttributeError, RuntimeError):  # only a receive has a sender
                 self._sender = self._on_host._source_rank()
             self._copies, self._on_host = [], None
 
@@ -70,7 +70,7 @@ class _Work(dist.Work):
 
         try:
             return self._on_host.get_future().then(finish)
-        except (AttributeError, RuntimeError):  # finished already; or a send, receive or reduce-scatter
+        except (AttributeError, RuntimeError):  # it has finished, or gloo has no future for this kind of work
             return None
 
     def _claim(self) -> list[torch.Tensor]:

@@ -9,6 +9,8 @@ from typing import Any
 
 
 class _Loader:
+    """Wraps a module's real loader, to learn when the module has finished running."""
+
     def __init__(self, loader: Any, done: Callable[[ModuleType], None]) -> None:
         self._loader, self._done = loader, done
 
@@ -22,6 +24,8 @@ class _Loader:
 
 
 class _Finder:
+    """Sits first in ``sys.meta_path``. It lets the other finders find one module, then gives that a `_Loader`."""
+
     def __init__(self, name: str, callback: Callable[[ModuleType], None]) -> None:
         self._name, self._callback = name, callback
         self._dormant = False
@@ -29,7 +33,7 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name != self._name or self._dormant:
             return None
-        self._dormant = True
+        self._dormant = True  # the search below would come back here
         try:
             spec = importlib.util.find_spec(name)
         finally:

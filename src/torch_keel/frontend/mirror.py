@@ -36,6 +36,8 @@ def _view(block: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
 
 
 class Mirror:
+    """The host copies for one op on the CPU: it downloads the inputs, and uploads what the op wrote or returned."""
+
     def __init__(self, read: list[torch.Tensor], written: list[torch.Tensor]) -> None:
         self._written = [tensor for tensor in written if tensor.device.type == NAME]
         self._hosts: dict[int, torch.Tensor] = {}

@@ -5,17 +5,20 @@ import sys
 
 import torch
 
-from torch_keel.frontend import NAME, dispatcher, requirements
+from torch_keel.frontend import NAME, requirements
 
 
 def register() -> None:
-    # The many small objects made here would set off a collection over all of PyTorch's: a third of the import's time.
+    # Registering makes enough objects to start a garbage collection, which would visit all of PyTorch's objects too and
+    # add half again to the import's time. So collection is off meanwhile.
     collecting = gc.isenabled()
     gc.disable()
     try:
         _register()
     finally:
-        if not gc.get_freeze_count():  # these two move them all to the oldest generation without a look at any
+        # Freezing and unfreezing moves every object to the oldest generation, so that no collection is due afterwards.
+        # A program that has frozen objects itself wants them to stay so.
+        if not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
         if collecting:
@@ -32,11 +35,11 @@ def _register() -> None:
     guard.install()
 
     from torch_keel.bridge import registry
-    from torch_keel.frontend import api, autocast, collectives, fallback, patches
+    from torch_keel.frontend import autocast, collectives, device_module, dispatcher, fallback, patches
     from torch_keel.frontend.cuda import inheritance
 
-    torch._register_device_module(NAME, api)
-    sys.modules[f"torch.{NAME}.amp"] = api.amp
+    torch._register_device_module(NAME, device_module)
+    sys.modules[f"torch.{NAME}.amp"] = device_module.amp
     torch.utils.generate_methods_for_privateuse1_backend()
 
     dispatcher.catch_all(fallback.catch_all, "PrivateUse1")
@@ -47,4 +50,4 @@ def _register() -> None:
     collectives.install()
     patches.install()
     if inheritance.inherited():
-        api.emulate_cuda()
+        device_module.emulate_cuda()

@@ -17,8 +17,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Setup:
+    """The options of one ``keel bench`` run, from which each workload builds itself."""
+
     device: str
-    size: str = "full"  # the names of the workloads describe this size
+    size: str = "full"  # or "small". The sizes in the workloads' names are those of "full"
     compile: bool = False
     tf32: bool = False
 

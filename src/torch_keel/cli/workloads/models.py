@@ -26,6 +26,8 @@ def darknet19() -> nn.Sequential:
 
 
 class _Bottleneck(nn.Module):
+    """ResNet-50's block: three convolutions, and a path around them."""
+
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
         self.body = nn.Sequential(
@@ -83,6 +85,8 @@ class Recurrent(nn.Module):
 
 
 class _DecoderBlock(nn.Module):
+    """One layer of GPT-2: attention over the cache, then a perceptron."""
+
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads

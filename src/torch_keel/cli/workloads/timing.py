@@ -12,8 +12,8 @@ import torch
 from .catalogue import WORKLOADS, Setup, Step
 from .linalg import LINALG
 
-SECONDS = 1.5  # of warming up at most, and then of timing at least
-CLOCK_SECONDS = 0.5  # of warming up at least: an idle GPU takes about this long to raise its clock
+SECONDS = 1.5  # warming up takes at most this long, and timing at least this long
+CLOCK_SECONDS = 0.5  # the shortest warm-up: an idle GPU takes about this long to raise its clock
 WARM_UPS, FEWEST_RUNS, MOST_RUNS = 3, 3, 50
 
 

@@ -1,4 +1,4 @@
-"""``torch.keel``: the same calls as ``torch.cuda``, and a few of Keel's own."""
+"""The calls of ``torch.keel``: those of ``torch.cuda``, and a few of Keel's own."""
 
 from torch_keel.frontend.api import amp
 from torch_keel.frontend.api.amp import get_amp_supported_dtype, is_bf16_supported
@@ -40,10 +40,7 @@ from torch_keel.frontend.api.selection import (
     synchronize,
 )
 from torch_keel.frontend.api.streams import Event, Stream, current_stream, default_stream, set_stream, stream
-from torch_keel.frontend.cuda.emulation import emulate_cuda
 from torch_keel.frontend.fallback import fallbacks
-from torch_keel.frontend.loading import load_ops as _lazy_init  # noqa: F401
-from torch_keel.runtime import devices as _devices
 from torch_keel.runtime.errors import DeviceLostError, DeviceUnavailableError
 
 __all__ = [
@@ -60,7 +57,6 @@ __all__ = [
     "device_count",
     "device_of",
     "empty_cache",
-    "emulate_cuda",
     "fallbacks",
     "get_amp_supported_dtype",
     "get_device_name",
@@ -93,8 +89,3 @@ __all__ = [
     "stream",
     "synchronize",
 ]
-
-# PyTorch looks for `_lazy_init` and these two by name. Without `_initialized`, activation checkpointing does not save
-# the device's random state, and dropout gives wrong gradients.
-_initialized = True
-_is_in_bad_fork = _devices.in_bad_fork

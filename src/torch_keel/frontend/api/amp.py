@@ -9,11 +9,15 @@ from torch_keel.frontend import NAME
 
 
 class autocast(torch.amp.autocast):
+    """``torch.autocast("keel")``."""
+
     def __init__(self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> None:
         super().__init__(NAME, dtype, enabled, cache_enabled)
 
 
 class GradScaler(torch.amp.GradScaler):
+    """``torch.amp.GradScaler("keel")``."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(NAME, *args, **kwargs)
 

@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from torch_keel.settings import settings
-
-NAMES = ("fallback", "recover", "autotune", "fusion", "checked", "visible_devices", "memory_limit", "cache_dir")
+from torch_keel.settings import NAMES, settings
 
 
 def get_settings() -> dict[str, Any]:

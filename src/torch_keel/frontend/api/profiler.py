@@ -10,6 +10,8 @@ from torch_keel.runtime import devices
 
 
 class Row(NamedTuple):
+    """The totals for one op or kernel."""
+
     name: str
     launches: int
     seconds: float

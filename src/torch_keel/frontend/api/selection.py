@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_keel.frontend import NAME, names
-from torch_keel.frontend.patches import current_index
+from torch_keel.frontend import NAME, current_index, names
 from torch_keel.runtime import devices
 
 DeviceLike = torch.device | str | int | None
@@ -91,6 +90,8 @@ def synchronize(device: DeviceLike = None) -> None:
 
 @dataclass(frozen=True)
 class DeviceProperties:
+    """What a device is, under CUDA's names where CUDA has one. Memory is in bytes."""
+
     name: str
     kind: str
     driver: str

@@ -18,6 +18,8 @@ _DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)  # type: ignore[ca
 
 
 class Stream(torch.Stream):
+    """A handle on a device's one queue. A ``with`` block makes that device current."""
+
     priority = 0
     _selections: list[selection.device]
 

@@ -11,6 +11,7 @@ from torch_keel.bridge import generators
 from torch_keel.frontend import NAME, api, names
 from torch_keel.frontend.api.selection import DeviceLike, index_of
 from torch_keel.frontend.wrapping import around
+from torch_keel.runtime import devices
 
 # Scripts compare this with 8.0 to learn whether they may use bfloat16, TF32 and fused attention.
 CAPABILITY = (8, 0)
@@ -82,7 +83,7 @@ def _replacements() -> dict[str, Any]:
         "max_memory_cached": api.max_memory_reserved,
         "reset_max_memory_allocated": api.reset_peak_memory_stats,
         "reset_max_memory_cached": api.reset_peak_memory_stats,
-        "_is_in_bad_fork": api._is_in_bad_fork,
+        "_is_in_bad_fork": devices.in_bad_fork,
     }
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from torch_keel.frontend import NAME, dispatcher, names
+from torch_keel.frontend import NAME, current_index, dispatcher, names
 from torch_keel.frontend.api.selection import DeviceLike, index_of
-from torch_keel.frontend.patches import current_index, pinned_factories
+from torch_keel.frontend.patches import pinned_factories
 from torch_keel.frontend.wrapping import around
 
 

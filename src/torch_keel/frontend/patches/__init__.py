@@ -1,8 +1,7 @@
 """Each file here changes one thing inside PyTorch, and begins with the reason.
 
-A patch leaves the behaviour and the speed of CPU tensors alone. The two that cannot, `current_index` and
-`pinned_factories`, are not in the list below: they are installed when a program first needs them. So is
-`traced_interpolate`, which only compiling needs.
+A patch leaves the behaviour and the speed of CPU tensors alone. `pinned_factories` cannot, so it is not in the list
+below: it is installed when a program first needs it. So is `traced_interpolate`, which only compiling needs.
 """
 
 import importlib

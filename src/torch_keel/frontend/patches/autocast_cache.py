@@ -1,18 +1,17 @@
 """Autocast's cache of cast weights is out of Python's reach, so Keel has its own, which must be cleared with it."""
 
-import functools
+from collections.abc import Callable
 
 import torch
 
 from torch_keel.frontend import autocast
+from torch_keel.frontend.wrapping import around
+
+
+def _clear_both(original: Callable[[], None]) -> None:
+    original()
+    autocast.forget_weights()
 
 
 def install() -> None:
-    clear = torch.clear_autocast_cache
-
-    @functools.wraps(clear)
-    def clear_both() -> None:
-        clear()
-        autocast.forget_weights()
-
-    torch.clear_autocast_cache = clear_both
+    around(torch, "clear_autocast_cache")(_clear_both)

@@ -9,10 +9,12 @@ import torch
 
 from torch_keel.frontend import NAME, names
 from torch_keel.frontend.api.selection import index_of
-from torch_keel.frontend.stand_in import stand_in
+from torch_keel.frontend.constructors import replace_constructor
 
 
 class Generator(torch._C.Generator):
+    """A CPU generator that says it is on a Keel device."""
+
     _index: int
 
     @property
@@ -38,4 +40,4 @@ def _construct(device: Any = "cpu") -> torch.Generator:
 
 
 def install() -> None:
-    torch.Generator = stand_in(torch._C.Generator, _construct)  # type: ignore[misc]
+    replace_constructor(torch, "Generator", _construct)

@@ -9,9 +9,12 @@ from torch import Tensor, nn
 
 from torch_keel.frontend import dispatcher
 from torch_keel.frontend.mirror import ONLY_DENSE
+from torch_keel.frontend.wrapping import replace
 
 
 class _NestingError(NotImplementedError):
+    """Carries the encoder's input out of the op that would have nested it, to `_call`."""
+
     def __init__(self, padded: Tensor, present: Tensor) -> None:
         super().__init__(f"_nested_tensor_from_mask: {ONLY_DENSE}")
         self.padded, self.present = padded, present
@@ -39,4 +42,4 @@ def _call(encoder: nn.TransformerEncoder, *args: Any, **kwargs: Any) -> Any:
 def install() -> None:
     kernels = {"_nested_tensor_from_mask": _nest, "_nested_tensor_from_mask_left_aligned": _is_left_aligned}
     dispatcher.implement(kernels, "PrivateUse1")  # type: ignore[arg-type]
-    nn.TransformerEncoder.__call__ = _call  # type: ignore[assignment]  # not forward, which TorchScript must read
+    replace(nn.TransformerEncoder, "__call__", _call)  # not forward, whose source TorchScript compiles

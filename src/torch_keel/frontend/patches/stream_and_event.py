@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torch_keel.frontend import api, names
-from torch_keel.frontend.stand_in import stand_in
+from torch_keel.frontend.constructors import replace_constructor
 
 _Stream, _Event = torch.Stream, torch.Event
 
@@ -25,5 +25,5 @@ def _event(device: Any = None, **options: bool) -> torch.Event:
 
 
 def install() -> None:
-    torch.Stream = stand_in(_Stream, _stream)  # type: ignore[misc]
-    torch.Event = stand_in(_Event, _event)  # type: ignore[misc]
+    replace_constructor(torch, "Stream", _stream)
+    replace_constructor(torch, "Event", _event)
