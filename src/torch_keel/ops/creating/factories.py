@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -104,11 +105,16 @@ def _place(at: list[Any], triangle: Triangle) -> tuple[Any, Any]:
     return triangle.place(at[0])
 
 
-@planned("tril_indices", "triu_indices")
-def triangle_indices(plan: Plan, rows: int, columns: int, diagonal: int = 0, *, dtype: Any = None, **_: Any) -> View:
+def _triangle_indices(
+    upper: bool, plan: Plan, rows: int, columns: int, diagonal: int = 0, *, dtype: Any = None, **_: Any
+) -> View:
     if min(rows, columns) < 0:
         raise RuntimeError(f"{plan.name}: row and col must be non-negative, got {rows} and {columns}")
-    triangle = Triangle.of(rows, columns, diagonal, upper=plan.name == "triu_indices")
+    triangle = Triangle.of(rows, columns, diagonal, upper=upper)
     out = plan.empty((2, triangle.size), element_of(dtype or torch.int64))
     generate(plan, _place, [out.select(0, 0), out.select(0, 1)], triangle, cost=60)
     return out
+
+
+planned("tril_indices")(functools.partial(_triangle_indices, False))
+planned("triu_indices")(functools.partial(_triangle_indices, True))

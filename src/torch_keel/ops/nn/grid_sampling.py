@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch_keel.bridge.checks import expect_floats, expect_shape, must_repeat
@@ -12,9 +13,10 @@ from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import Shape, View
 
 
-def _sampler(name: str, x: View, grid: View, mode: int, padding: int, corners: bool) -> tuple[kernels.Sampler, Shape]:
+def _sampler(
+    name: str, spatial: int, x: View, grid: View, mode: int, padding: int, corners: bool
+) -> tuple[kernels.Sampler, Shape]:
     """Also gives the result's shape."""
-    spatial = 2 if "2d" in name else 3
     expect_floats(name, x, grid)
     if not x.ndim == grid.ndim == spatial + 2 or 0 in x.shape[2:]:
         raise RuntimeError(
@@ -28,22 +30,33 @@ def _sampler(name: str, x: View, grid: View, mode: int, padding: int, corners: b
     return kernels.Sampler(Strided.of(grid), x.shape[2:], *options), (*x.shape[:2], *grid.shape[1:-1])
 
 
-@planned("grid_sampler_2d", "grid_sampler_3d")
-def grid_sample(plan: Plan, x: View, grid: View, *options: Any) -> View:
-    sampler, shape = _sampler(plan.name, x, grid, *options)
+def _forward(spatial: int, plan: Plan, x: View, grid: View, *options: Any) -> View:
+    sampler, shape = _sampler(plan.name, spatial, x, grid, *options)
     out = plan.empty(shape, x.element)
     kernels.sample(plan, out, x, sampler)
     return out
 
 
-@planned("grid_sampler_2d_backward", "grid_sampler_3d_backward", state=must_repeat)
-def grid_sample_backward(
-    plan: Plan, grad: View, x: View, grid: View, mode: int, padding: int, corners: bool, wanted: list[bool]
+def _backward(
+    spatial: int,
+    plan: Plan,
+    grad: View,
+    x: View,
+    grid: View,
+    mode: int,
+    padding: int,
+    corners: bool,
+    wanted: list[bool],
 ) -> tuple[View | None, View]:
-    sampler, shape = _sampler(plan.name, x, grid, mode, padding, corners)
+    sampler, shape = _sampler(plan.name, spatial, x, grid, mode, padding, corners)
     expect_shape(plan.name, "grad_output", grad, shape)
     by_image, by_grid = plan.empty(x.shape, x.element) if wanted[0] else None, plan.empty(grid.shape, x.element)
     kernels.grid_gradient(plan, by_grid, grad, x, sampler)
     if by_image:
         kernels.image_gradient(plan, by_image, grad, sampler, must_repeat())
     return by_image, by_grid
+
+
+for _spatial in (2, 3):
+    planned(f"grid_sampler_{_spatial}d")(functools.partial(_forward, _spatial))
+    planned(f"grid_sampler_{_spatial}d_backward", state=must_repeat)(functools.partial(_backward, _spatial))

@@ -17,10 +17,12 @@ from torch_keel.plans.view import View
 
 
 class _Labels(NamedTuple):
+    """What a kernel needs to find each sample's class and its weight."""
+
     targets: Strided
     weights: Strided | None
-    classes: Any
-    ignored: Any
+    classes: Any  # how many there are
+    ignored: Any  # the target of samples that do not count
 
     def read(self, at: Any) -> tuple[list[Any], Any, Any]:
         """The coordinates of a sample's score for its class, whether it counts, and its weight."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -19,23 +19,32 @@ from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def _geometry(name: str, count: int, x: View, sizes: Sequence[int], options: Sequence[Any]) -> tuple[list[Axis], Any]:
-    corners, *factors = options if count > 1 else (False, *options)
-    antialiased = name.endswith(("_aa", "_aa_backward"))
-    rounded = float if x.element is k.float64 and count > 1 else numpy.float32
+class _Mode(NamedTuple):
+    """How an op picks the source elements of a target element."""
+
+    taps: int  # along each axis: 1 for the nearest, 2 for linear, 4 for cubic and 6 for Lanczos's filter
+    antialiased: bool = False
+    exact: bool = False  # the nearest is found from the element's centre, and not from its start
+    doubles: bool = False  # the CPU has a path of its own for twice the size
+
+
+def _geometry(mode: _Mode, x: View, sizes: Sequence[int], options: Sequence[Any]) -> tuple[list[Axis], Any]:
+    corners, *factors = options if mode.taps > 1 else (False, *options)
+    rounded = float if x.element is k.float64 and mode.taps > 1 else numpy.float32
     axes = []
     for source, target, factor in itertools.zip_longest(x.shape[2:], sizes, factors):
-        # Where the CPU goes by the sizes, and not by the factor that led to them.
-        whole = (target == source and count <= 2) or (target == 2 * source and name.startswith("upsample_nearest2d"))
+        # In these cases the CPU ignores the scale factor that it was given, and takes the ratio of the sizes.
+        by_sizes = (target == source and mode.taps <= 2) or (target == 2 * source and mode.doubles)
         if corners:
             scale = (source - 1) / (target - 1) if target > 1 else 0
         else:
-            scale = 1 / factor if factor and factor > 0 and not whole else source / target
+            scale = 1 / factor if factor and factor > 0 and not by_sizes else source / target
         axes.append(Axis(source, target, float(rounded(scale))))
-    return axes, Antialiased(count) if antialiased else Method(count, "exact" in name if count == 1 else not corners)
+    centred = mode.exact if mode.taps == 1 else not corners
+    return axes, Antialiased(mode.taps) if mode.antialiased else Method(mode.taps, centred)
 
 
-def _define(name: str, count: int) -> None:
+def _define(name: str, mode: _Mode) -> None:
     op = registry.find(name)
     if op is None:
         return
@@ -46,7 +55,7 @@ def _define(name: str, count: int) -> None:
         if x.element is not k.uint8:
             expect_floats(name, x)
         out = plan.empty(shape, x.element, like_input(shape, x))
-        resample(plan, out, x, *_geometry(name, count, x, sizes, options))
+        resample(plan, out, x, *_geometry(mode, x, sizes, options))
         return out
 
     @planned(f"{name}_backward")
@@ -54,15 +63,15 @@ def _define(name: str, count: int) -> None:
         expect_floats(plan.name, grad)
         out = plan.empty(shape, grad.element, like_input(shape, grad))
         expect_shape(plan.name, "grad_output", grad, result_shape(op, out, None, sizes, *options))
-        resample_gradient(plan, out, grad, *_geometry(name, count, out, sizes, options))
+        resample_gradient(plan, out, grad, *_geometry(mode, out, sizes, options))
         return out
 
 
 for _spatial, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
-    _define(f"upsample_nearest{_spatial}d", 1)
-    _define(f"_upsample_nearest_exact{_spatial}d", 1)
-    _define(f"upsample_{_linear}{_spatial}d", 2)
-_define("upsample_bicubic2d", 4)
-_define("_upsample_bilinear2d_aa", 2)
-_define("_upsample_bicubic2d_aa", 4)
-_define("_upsample_lanczos2d_aa", 6)
+    _define(f"upsample_nearest{_spatial}d", _Mode(1, doubles=_spatial == 2))
+    _define(f"_upsample_nearest_exact{_spatial}d", _Mode(1, exact=True))
+    _define(f"upsample_{_linear}{_spatial}d", _Mode(2))
+_define("upsample_bicubic2d", _Mode(4))
+_define("_upsample_bilinear2d_aa", _Mode(2, antialiased=True))
+_define("_upsample_bicubic2d_aa", _Mode(4, antialiased=True))
+_define("_upsample_lanczos2d_aa", _Mode(6, antialiased=True))

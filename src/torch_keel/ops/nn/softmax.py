@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch_keel import lang as k
@@ -38,10 +39,13 @@ def safe_softmax(plan: Plan, x: View, dim: int, dtype: Any = None) -> View:
     return _forward(plan, contiguous(plan, x, element_of(dtype)) if dtype else x, dim, False, "safe")
 
 
-@planned("_softmax_backward_data", "_log_softmax_backward_data")
-def softmax_backward(plan: Plan, grad: View, y: View, dim: int, input_dtype: Any) -> View:
+def _backward(log: bool, plan: Plan, grad: View, y: View, dim: int, input_dtype: Any) -> View:
     if grad.shape != y.shape or grad.element is not y.element:
         raise RuntimeError(f"{plan.name}: the gradient, {grad}, does not match the output, {y}")
     axis, out = wrap_axis(dim, y.ndim), plan.empty(y.shape, element_of(input_dtype))
-    kernels.softmax_gradient(plan, with_axis(out), with_axis(grad), with_axis(y), axis, "log" in plan.name)
+    kernels.softmax_gradient(plan, with_axis(out), with_axis(grad), with_axis(y), axis, log)
     return out
+
+
+planned("_softmax_backward_data")(functools.partial(_backward, False))
+planned("_log_softmax_backward_data")(functools.partial(_backward, True))

@@ -27,9 +27,11 @@ def _spread(count: Any, mean: Any, squares: Any, freedom: Any, root: bool) -> tu
     return maths.sqrt(variance) if root else variance, k.where(count == 0, math.nan, mean)
 
 
-def _variance(name: str, plan: Plan, x: View, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+def _variance(
+    op: Any, root: bool, plan: Plan, x: View, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
     # A negative correction keeps the stand-ins from warning.
-    stand_ins = ask_cpu.on_stand_ins(getattr(aten, name).correction, x, dim, correction=-1, keepdim=keepdim)
+    stand_ins = ask_cpu.on_stand_ins(op, x, dim, correction=-1, keepdim=keepdim)
     axes, type_ = axes_of(x, dim), x.element.type
     outputs = results_for(plan, stand_ins, x, axes, keepdim)
     freedom = length_of(x, axes) - (1 if correction is None else correction)
@@ -38,13 +40,13 @@ def _variance(name: str, plan: Plan, x: View, dim: Any = None, *, correction: An
             f"{plan.name}(): degrees of freedom is <= 0. Correction should be strictly less than the reduction factor "
             "(input numel divided by output numel)."
         )
-    args = k.Scalar(max(freedom, 0), type_.real), name.startswith("std")
+    args = k.Scalar(max(freedom, 0), type_.real), root
     reduce(plan, Moments(type_), outputs, [x], axes, finish=_spread, args=args, cost=16)
     return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
-for _name in ("var", "std", "var_mean", "std_mean"):
-    planned(f"{_name}.correction")(functools.partial(_variance, _name))
+for _name, _is_root in {"var": False, "var_mean": False, "std": True, "std_mean": True}.items():
+    planned(f"{_name}.correction")(functools.partial(_variance, getattr(aten, _name).correction, _is_root))
 
 
 def _power(x: Any, type_: k.Type, order: Any) -> Any:
