@@ -41,7 +41,7 @@ def on_stand_ins(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def on_blanks(op: Callable[..., Any], *args: Any) -> Any:
-    """The op's results on CPU tensors of the views' own shapes, which should be empty: the CPU's shapes and errors."""
+    """The op's results on CPU tensors of the views' own shapes, for its shapes and errors. Pass empty views."""
     with _plainly():
         return op(*_replaced(args, lambda view: torch.empty(view.shape, dtype=DTYPES[view.element], device="cpu")))
 

@@ -22,7 +22,7 @@ Kernel = Callable[..., Any]
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 # With no dtype given, these compute in that of `out`.
 _TYPED_BY_OUT = {"sum", "nansum", "prod", "mean", "cumsum", "cumprod"}
-# A decomposition may call its own op on simpler arguments. One that keeps doing so has nothing simpler to offer.
+# A decomposition may call its own op on simpler arguments. Past this depth it is going in circles, so the CPU runs it.
 _MOST_NESTING = 3
 _thread = threading.local()
 
@@ -108,7 +108,7 @@ def _decomposed(op: OpOverload, decomposition: Kernel) -> Kernel:
 
 
 def _fresh(results: Any, args: Any) -> Any:
-    """A decomposition may give back an input, or a broadcast view, where the op promises new memory."""
+    """Copies any result that is an input or a broadcast view. A decomposition may return those, but an op may not."""
     taken = {x.untyped_storage().data_ptr() for x in tree_leaves(args) if isinstance(x, Tensor)}
 
     def own(x: Tensor) -> Tensor:

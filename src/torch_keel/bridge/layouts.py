@@ -25,7 +25,7 @@ def strides_for(shape: Sequence[int], memory_format: Any) -> Shape:
 
 
 def is_channels_last(view: View) -> bool:
-    """What `suggest_memory_format` says: the strides are in that order, and not by an accident of sizes of 1."""
+    """As PyTorch's `suggest_memory_format`. Where sizes of 1 make the strides fit both orders, the answer is no."""
     if view.ndim not in (4, 5) or 0 in view.shape or not view.strides[1]:
         return False
     least = view.strides[1]
@@ -57,7 +57,7 @@ def broadcast(*shapes: Sequence[int]) -> Shape:
 
 
 def elementwise_strides(shape: Shape, views: Sequence[View]) -> Shape:
-    """The axes are ordered as the inputs' are, and an earlier input settles a disagreement."""
+    """The strides of an elementwise result. Its axes lie in the inputs' order; if those differ, the first wins."""
     if all(view.shape == shape for view in views):
         if all(view.is_contiguous for view in views):
             return dense_strides(shape)

@@ -15,7 +15,8 @@ from torch_keel.bridge import overlap
 from torch_keel.plans.view import View
 from torch_keel.warn import warn
 
-# These refuse to write over any input. Elementwise ops refuse only a partial overlap, and the rest do not look.
+# On the CPU, these ops refuse to write over any input. Elementwise ops refuse only a partial overlap, and the rest do
+# not check.
 _APART = {"gather", "take", "index_select", "masked_select", "index", "cat", "kthvalue", "nonzero"}
 # These update their first input, and refuse to write over the others.
 _UPDATES = ("scatter", "index_add", "index_copy", "index_reduce", "put")

@@ -54,7 +54,10 @@ def entangled(written: Sequence[Sequence[Tensor]], read: Sequence[Sequence[Tenso
 
 
 def _register(name: str, planner: Any, late: Sequence[Any] = (), suits: Callable[..., bool] | None = None) -> None:
-    """What one launch cannot do is left to PyTorch's loop over the tensors, which also raises for bad lists."""
+    """Registers an op on lists that runs as one plan.
+
+    Lists that do not suit that go to PyTorch's own version, which loops over the tensors and raises for bad lists.
+    """
     schema = registry.find(name)._schema  # type: ignore[union-attr]
     together, one_by_one = operation(planner, name, late), tensors.cpu_kernel(name)
     lists = [i for i, each in enumerate(schema.arguments) if str(each.type).startswith("List")]
@@ -76,7 +79,7 @@ def _register(name: str, planner: Any, late: Sequence[Any] = (), suits: Callable
                 raise
             return one_by_one(*args, **kwargs)
         if schema.is_mutable:
-            torch._C._increment_version(first)  # the dispatcher leaves this to a list's kernel
+            torch._C._increment_version(first)  # PyTorch does this itself only for ops that write single tensors
         return results
 
     registry.register(name, kernel)

@@ -25,7 +25,10 @@ from torch_keel.plans.view import View
 
 @dataclass(frozen=True)
 class _Step:
-    """Wraps `rule(parameter, gradient, *states, *numbers, *flags)`, which gives the parameter and the states."""
+    """One element's optimizer step, with gradient scaling around it: it unscales, and skips a step that overflowed.
+
+    `rule(parameter, gradient, *states, *numbers, *flags)` gives the new parameter and states.
+    """
 
     rule: Callable[..., Any]
     maximize: bool
@@ -129,7 +132,10 @@ def _adagrad(plan: Plan, *lists: Any, lr: Any, lr_decay: Any, eps: Any, maximize
 
 
 def _on_lists(planner: Any, name: str, written: int, late: Sequence[Any]) -> Callable[..., None]:
-    """An op whose first `written` arguments are lists that it updates, but for the second, of gradients."""
+    """An op that updates the lists in its first `written` arguments.
+
+    The second of them holds the gradients, which are written only when they are unscaled.
+    """
     together = operation(planner, f"{name}.lists", late)
 
     @functools.wraps(together)
@@ -173,7 +179,7 @@ def _one(plan: Plan, name: str, view: View, element: k.Element = k.float32) -> V
 
 def _unscaled(x: Any, inverse: Any, found_inf: Strided) -> Any:
     with k.when(~maths.isfinite(x)):
-        found_inf.put([], 1.0)  # whoever stores, stores the same
+        found_inf.put([], 1.0)  # several invocations may store here at once, but all store the same
     return x * k.cast(inverse, x.type)
 
 

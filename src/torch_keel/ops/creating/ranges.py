@@ -41,7 +41,7 @@ _arange = operation(_plan_arange, "arange.planned", late=("start", "step", "scal
 
 @functools.cache
 def _cpu_counts_by_fractions() -> bool:
-    """For int64, PyTorch 2.16 does. Earlier ones first make integers of the bounds and the step."""
+    """Whether an int64 range's length comes from fractional bounds as given. Before 2.16, PyTorch truncates them."""
     return bool(ask_cpu.on_stand_ins(lambda: len(torch.arange(0.5, dtype=torch.int64, device="cpu"))))
 
 

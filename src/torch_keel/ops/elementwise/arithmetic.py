@@ -120,7 +120,7 @@ def _angle(x: Any) -> Any:
 
 
 def _nextafter(a: Any, b: Any, *, element: k.Element) -> Any:
-    """On the bits, which count up with the size, so that denormals are steps too."""
+    """Adds or takes one from the bits, which count up with the magnitude. Float arithmetic might flush denormals."""
     top = 1 << (8 * element.size - 1)
     (mine,), (theirs,) = k.encode([a], element), k.encode([b], element)
     towards_zero = (((mine ^ theirs) & top) != 0) | (theirs < mine)
@@ -161,5 +161,5 @@ define("complex", lambda real, imag: k.Complex(real.real, imag.real))
 
 @registry.direct("conj_physical_")
 def conj_physical_(x: torch.Tensor) -> torch.Tensor:
-    """PyTorch's own goes past the dispatcher."""
+    """PyTorch's version calls the CPU's kernel directly, so it fails on any other device."""
     return x.copy_(x.conj_physical())

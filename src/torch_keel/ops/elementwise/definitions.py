@@ -27,14 +27,16 @@ from torch_keel.plans.view import View
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """An elementwise op's expression, and the ways in which the op differs from the usual."""
+
     expression: Callable[..., Any]
     cost: float = 16  # of one element, in multiplications
-    rounds: bool = False  # a lone number is rounded to a half's precision first, as a tensor's elements are
-    suspect: Callable[[Any], bool] | None = None  # numbers that the CPU may refuse, besides those that overflow
+    rounds: bool = False  # beside float16 or bfloat16 tensors, a number is rounded to their dtype first
+    suspect: Callable[[Any], bool] | None = None  # picks out numbers to try on the CPU, which may refuse them
     bounds: bool = False  # its numbers are a least and a greatest value
     special: Collection[float] = ()  # values of the second argument that get a kernel of their own
     varies: bool = False  # it loops, for as long as the data says, so one launch's time tells little of the next's
-    contiguous: bool = False  # whatever the operands' strides
+    contiguous: bool = False  # the result is contiguous, where most ops follow their operands' strides
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Function:
 
 @dataclass(frozen=True)
 class Call:
-    """`function(*inputs)` gives the results, or a tuple of several, which storing converts to `elements`."""
+    """An op bound to its arguments. `function(*inputs)` gives its result or results, to be stored as `elements`."""
 
     function: Function
     inputs: list[Any]  # views and Scalars
@@ -120,9 +122,10 @@ def apply(op: OpOverload, plan: Plan, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def overloads(packet: str) -> Iterator[tuple[str, OpOverload]]:
-    """Those that reach a device and have no `out`.
+    """The overloads of an op that need a kernel, leaving out those with `out`.
 
-    A kernel for one that is composite would hide it from autograd, unless the CPU has a kernel for it too.
+    PyTorch builds some from other ops, and autograd differentiates those others. A kernel for such an overload would
+    leave it with no gradient, so it is left out too, unless the CPU has a kernel for it and so a gradient exists.
     """
     for overload in getattr(getattr(torch.ops.aten, packet, None), "overloads", list)():
         name = packet if overload == "default" else f"{packet}.{overload}"

@@ -19,7 +19,11 @@ _NUMERIC = {"Tensor", "number", "float"}
 
 
 class Argument(NamedTuple):
-    """How an expression gets one of its arguments: as it is, with no type; else a constant, or the next input."""
+    """How an expression gets one of its arguments.
+
+    With no `type`, it gets `constant` as a Python value. With one, it gets a traced value of that type: `constant` if
+    there is one, and otherwise the kernel's next input.
+    """
 
     type: k.Type | None = None
     element: k.Element | None = None  # to round it to
@@ -44,13 +48,15 @@ def constant(x: Any) -> Any:
 
 
 class _Tensor(NamedTuple):
+    """Describes a CPU tensor of one element or none, to make when asking the CPU. Unlike a tensor, it can be a key."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     value: Any = 1
 
 
 def _sketch(value: Any) -> Any:
-    """All that counts of an argument, as a key."""
+    """As much of an argument as dtype promotion looks at, in a form that can be a key."""
     if isinstance(value, View):
         return _Tensor(DTYPES[value.element], tuple(min(size, 1) for size in value.shape))
     if isinstance(value, k.Late):

@@ -23,6 +23,8 @@ _SUM, _MEAN, _MAX = range(3)
 
 
 class _Words(NamedTuple):
+    """Reads, in a kernel, the embedding that each index names, times that index's weight if it has one."""
+
     places: Places
     scales: Strided | None = None
 

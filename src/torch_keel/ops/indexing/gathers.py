@@ -33,7 +33,7 @@ def index_select(plan: Plan, x: View, dim: int, index: View) -> View:
     rehearse(aten.index_select.default, x, dim, index)
     if not x.ndim and index.numel != 1:
         raise RuntimeError(f"index_select(): Index to scalar can have only 1 value, got {index.numel} value(s)")
-    # The CPU has a path of its own for axis 1, and another exception there.
+    # For a bad index on axis 1, the CPU raises a RuntimeError.
     lookup = Lookup.slices(with_axis(x), {axis: index}, Rule(RuntimeError if axis == 1 else IndexError))
     out = kernels.gather(plan, lookup)
     return out if x.ndim else out.view()

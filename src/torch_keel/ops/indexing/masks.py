@@ -1,4 +1,4 @@
-"""Ops that count their way through a mask or through repeats. The host waits only where it needs a result's size."""
+"""Ops on what a mask picks, and `repeat_interleave`. The host waits only where it needs a result's size."""
 
 from __future__ import annotations
 

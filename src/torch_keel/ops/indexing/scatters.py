@@ -139,7 +139,7 @@ def _by_slice(
 @updating("index_add", late=("alpha",))
 def index_add(plan: Plan, x: View, dim: int, index: View, source: View, *, alpha: Any = None) -> None:
     rehearse(aten.index_add.default, x, dim, index, source)
-    # Where the CPU goes through scatter_add, it raises as that does.
+    # In this case the CPU calls scatter_add, so a bad index is a RuntimeError and not an IndexError.
     scatters = x.ndim > 1 and dim % x.ndim in (0, x.ndim - 1) and alpha is None and index.element is k.int64
     lookup, source = _by_slice("index_add", x, dim, index, source, Rule(RuntimeError if scatters else IndexError))
     accumulate(plan, lookup, source, "sum", must_repeat(), alpha)

@@ -57,7 +57,7 @@ def _layout(tensor: Tensor) -> View:
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    """Its bytes are its values, with no gaps."""
+    """Whether its memory holds just its values: it has no gaps, and is not a lazy conjugate or negative."""
     return (tensor.is_contiguous() or _layout(tensor).is_dense) and not (tensor.is_conj() or tensor.is_neg())
 
 

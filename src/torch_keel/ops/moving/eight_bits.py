@@ -27,10 +27,12 @@ _SIGN = 0x80
 
 
 class _Format(NamedTuple):
-    fraction: int
+    """The layout of a float8 dtype's bits, and the bytes that stand for its special values."""
+
+    fraction: int  # how many bits
     bias: int
-    largest: int  # these are codes
-    overflow: int
+    largest: int  # the byte of the largest finite number
+    overflow: int  # the byte that a number too large becomes
     infinity: int
     nan: int
     has_infinity: bool

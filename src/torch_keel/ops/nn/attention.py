@@ -25,7 +25,7 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: bool) -> bool:
-    """Anything else takes PyTorch's own formula, which also raises its errors and has a second derivative."""
+    """Whether the kernels can take these. If not, PyTorch's own version runs, and raises for bad ones."""
     q, kept, v, dtype = query.shape, key.shape, value.shape, query.dtype
     if not (len(q) == len(kept) == len(v) == 4 and dtype is key.dtype is value.dtype and dtype in _FLOATS):
         return False

@@ -45,7 +45,7 @@ _linear = operation(_plan_linear, "linear.usual", state=precision)
 
 
 def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Anything else takes the formula, which raises PyTorch's own errors."""
+    """Whether the plan can take these. If not, PyTorch's own version of the op runs, and raises for bad ones."""
     dtype, shape = x.dtype, weight.shape
     fits = len(shape) == 2 and x.shape[-1:] == shape[1:] and dtype is weight.dtype and dtype in _FLOATS
     return fits and (bias is None or (bias.dtype is dtype and bias.shape == shape[:1]))

@@ -39,7 +39,7 @@ def _hinge(right: Any, wrong: Any, times: Any, excluded: Any, slope: bool) -> An
 
 
 def _plan_hinges(plan: Plan, x: View, counts: View, axes: list[int], slope: bool) -> View:
-    """Sums over pairs of a labelled class (axis 1) and an unlabelled one (axis 2), which are never stored."""
+    """Sums the hinge of each pair of a labelled class (axis 1) and an unlabelled one (axis 2), without storing them."""
     pairs = (*x.shape, x.shape[1])
     out = plan.empty([size for axis, size in enumerate(pairs) if axis not in axes], x.element)
     inputs = [x.unsqueeze(2).expand(pairs), x.unsqueeze(1), counts.unsqueeze(2), counts.unsqueeze(1), slope]

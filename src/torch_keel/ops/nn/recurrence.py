@@ -23,21 +23,26 @@ from torch_keel.ops.nn import cells
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
-_STEPS = 5  # in one plan, which then has few enough launches for a shortcut
+_STEPS = 5  # time steps in one plan. With more, it would have too many launches to get a shortcut
 
 
 @dataclass(frozen=True)
 class Cell:
-    """`step` takes the last state, and the gates from the input and from the first state. It gives the new states and
-    what to save.
+    """The arithmetic of one time step of a kind of layer, after its matrix products, as kernel expressions.
 
-    `slopes` takes the gradients of the new states, the last state's gradient so far, its old and new values, and what
-    was saved. It gives that gradient again, and those of the gates: twice, if the two sets differ.
+    The states are the hidden state and, in an LSTM, the cell state. The carried state is the last of these.
+
+    `step` takes the carried state, the gates computed from the input, and those computed from the hidden state. It
+    gives the new states, and then the values to save for the gradient.
+
+    `slopes` takes the gradients of the new states, the carried state's gradient so far, that state's old and new
+    values, and what was saved. It gives the carried state's updated gradient, and then those of the gates. If
+    `gates_differ`, it gives one set for the input's gates and one for the hidden state's.
     """
 
     name: str
-    gates: int
-    saved: int
+    gates: int  # how many there are
+    saved: int  # how many values `step` saves
     step: Callable[..., Any]
     slopes: Callable[..., Any]
     states: int = 1
@@ -95,7 +100,10 @@ def _plan_steps(
 def _plan_slopes(
     plan: Plan, cell: Cell, backwards: bool, weight: View, given: list[View], histories: list[View]
 ) -> None:
-    """`given` holds what was saved and room for the gates' gradients; `histories` the last state, and all gradients."""
+    """`given` holds what was saved, and room for the gates' gradients.
+
+    `histories` holds the carried state's history, and then the gradient of each state's history.
+    """
     last, *gradients = histories
     for time, after, before in _times(given[0].shape[0], not backwards):
         saved, by_step = _rows(given[: bool(cell.saved)], time), _rows(given[bool(cell.saved) :], time)
@@ -143,6 +151,8 @@ def _by_formula(cell: Cell, backwards: bool, gates: Tensor, weight: Tensor, bias
 
 
 class _Layer(torch.autograd.Function):
+    """A layer's whole run through time, as one node of the autograd graph."""
+
     @staticmethod
     def forward(ctx: Any, cell: Cell, backwards: bool, gates: Tensor, weight: Tensor, bias: Any, *firsts: Any) -> Any:
         saved = [gates.new_empty(*gates.shape[:2], cell.saved * weight.shape[1])] if cell.saved else []
@@ -157,7 +167,9 @@ class _Layer(torch.autograd.Function):
         inputs, histories, saved = kept[: len(wanted)], kept[len(wanted) :][: cell.states], kept[3 + 2 * cell.states :]
         if torch.is_grad_enabled() or not (tensors.are_plain(*above) and all(map(torch._C._has_storage, above))):
             with torch.enable_grad():
-                inputs = [x.view_as(x) if flag else x for x, flag in zip(inputs, wanted)]  # each on its own
+                inputs = [
+                    x.view_as(x) if flag else x for x, flag in zip(inputs, wanted)
+                ]  # so that a tensor passed twice gets two gradients
                 results = _by_formula(cell, backwards, *inputs)
             chosen = [x for x, flag in zip(inputs, wanted) if flag]
             found = iter(torch.autograd.grad(results, chosen, above, create_graph=torch.is_grad_enabled()))

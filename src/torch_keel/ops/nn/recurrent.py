@@ -12,8 +12,8 @@ from torch import Tensor
 from torch_keel.bridge import registry, tensors
 from torch_keel.ops.nn.recurrence import CELLS, Cell, histories_of
 
-_FEWEST_STEPS = 3  # shorter sequences take fewer ops by PyTorch's formula
-_MOST_PADDED = 4  # times the steps that packed sequences really have
+_FEWEST_STEPS = 3  # for shorter sequences, PyTorch's own version calls fewer ops
+_MOST_PADDED = 4  # padding may make the work of packed sequences this many times larger
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -24,7 +24,11 @@ def _sweep(cell: Cell, backwards: bool, gates: Tensor, *rest: Any) -> tuple[Tens
 
 
 class _Packing:
-    """Packed sequences run padded with their own last step, and forwards: for the other direction each is reversed."""
+    """Runs a layer over packed sequences, by gathering them into a padded batch and picking the real steps out again.
+
+    A short sequence is padded by repeating its last step. The layer always runs forwards: for the other direction, each
+    sequence is gathered in reverse.
+    """
 
     def __init__(self, batch_sizes: Tensor, device: torch.device) -> None:
         times = torch.arange(len(batch_sizes), device="cpu")[:, None]
@@ -43,6 +47,8 @@ class _Packing:
 
 
 class _Stack:
+    """The layers of one call of a recurrent op, with their weights and first states. It runs them in turn."""
+
     def __init__(self, cell: Cell, start: Any, parameters: list[Tensor], has_biases: bool, *options: Any) -> None:
         self._depth, self._dropout, self._training, bidirectional = options
         self._cell, self._firsts, self._sides = cell, start if cell.states > 1 else [start], 1 + bidirectional
@@ -50,7 +56,7 @@ class _Stack:
         self._weights = [parameters[at : at + each] for at in range(0, len(parameters), each)]
 
     def fits(self, x: Tensor, batch: int) -> bool:
-        """Anything else takes the formula, which raises PyTorch's own errors."""
+        """Whether `run` can take these. If not, PyTorch's own version of the op runs, and raises for bad ones."""
         cell, firsts, weights = self._cell, self._firsts, self._weights
         given = [x, *firsts, *(each for group in weights for each in group)]
         if len(firsts) != cell.states or len(weights) != self._depth * self._sides or not tensors.are_plain(*given):

@@ -127,7 +127,7 @@ _fill_integers = operation(_integers, "random_.integers", ("low", "count", "key"
 
 @functools.lru_cache(1024)
 def _bounds(dtype: torch.dtype, low: int, high: int | None) -> tuple[int, int]:
-    """The first value, and how many there are. A float's are drawn in to whole numbers that it holds."""
+    """The first value, and how many there are. For a float dtype, both ends move inwards to integers that it holds."""
     torch.empty(1, dtype=dtype, device="cpu").random_(low, high, generator=torch._C.Generator())  # raises for bad ones
     if not dtype.is_floating_point:
         top = 1 if dtype is torch.bool else min(torch.iinfo(dtype).max, 2**63 - 1)

@@ -53,7 +53,7 @@ def _prepare(plan: Plan, op: Any, x: View, dim: Any, keepdim: bool, **options: A
 
 @dataclass(frozen=True)
 class Rounded:
-    """With `dtype=`, each item is converted before it is combined."""
+    """Converts each item to the element of `dtype=` before it is combined, as the CPU does."""
 
     element: k.Element
 
@@ -134,7 +134,7 @@ def hash_tensor(plan: Plan, x: View, dim: Any = (), *, keepdim: bool = False, mo
 
 def _truth(every: bool, plan: Plan, x: View, dim: Any = None, keepdim: bool = False) -> View:
     stand_in = ask_cpu.on_stand_ins(aten.any.dims, x, [dim] if isinstance(dim, int) else dim, keepdim)
-    axes = [] if dim == [] else axes_of(x, dim)  # here alone, an empty list means no axis
+    axes = [] if dim == [] else axes_of(x, dim)  # other reductions take an empty list for every axis
     (out,) = results_for(plan, stand_in, x, axes, keepdim)
     reduce(plan, (Product if every else Sum)(k.boolean), [out], [x], axes)
     return out

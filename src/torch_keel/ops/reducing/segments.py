@@ -99,7 +99,7 @@ def _owner(segments: Segments, at: Any) -> tuple[list[Any], Any]:
 
 
 def _is_special(at: Any, data: Strided, result: Strided, segments: Segments, op: str) -> tuple[Any, bool]:
-    """Of a product, whether the item is zero; of an extreme, whether the item is it."""
+    """For a product, whether the item is zero. For a maximum or a minimum, whether the item equals the result."""
     x = data.get(at)
     return x == 0 if op == "prod" else k.isnan(x) | (x == result.get(_owner(segments, at)[0])), True
 

@@ -63,7 +63,7 @@ def _root(total: Any, order: Any) -> Any:
 
 def vector_norm(plan: Plan, out: View, x: View, order: float, axes: Any) -> View:
     real, length = out.element.type, length_of(x, axes)
-    order = 1 if order and length == 1 else order  # a lone item's power could overflow, to no purpose
+    order = 1 if order and length == 1 else order  # one item's norm is its size: its power might overflow
     type_ = real if not x.element.part else k.c64 if real is k.f32 else k.c128
     kind = {0: "count", 1: "sizes", 2: "squares", math.inf: "sizes", -math.inf: "sizes"}.get(order)
     power = kind or k.Scalar(order, real)

@@ -59,7 +59,11 @@ _narrow_sort = operation(_plan_narrow_sort, "unique.sort", late=("least",))
 
 
 def _sorted(flat: Tensor) -> Any:
-    """Labels and ids seldom span 32 bits. For many of them, the passes saved are worth a wait to find that out."""
+    """The sorted values, and where they were.
+
+    A radix sort takes fewer passes over fewer bits, and labels and ids seldom span even 32. For a long list, that is
+    worth reading its range back.
+    """
     if flat.dtype is torch.int64 and len(flat) >= _MANY:
         least, most = torch.stack(flat.aminmax()).tolist()
         if (bits := (most - least).bit_length()) <= 32:
