@@ -7,9 +7,15 @@ from typing import Any
 
 import torch
 
+from torch_keel import lang as k
 from torch_keel.plans.view import Shape, View, dense_strides
 
 _CHANNELS_LAST = {torch.channels_last: 4, torch.channels_last_3d: 5}
+
+
+def layout_of(tensor: torch.Tensor) -> View:
+    """A view with a tensor's shape and strides and no memory, to ask about its layout."""
+    return View(0, k.uint8, tensor.shape, tensor.stride())
 
 
 def channels_last(ndim: int) -> list[int]:

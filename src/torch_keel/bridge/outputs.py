@@ -10,9 +10,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_keel import lang as k
 from torch_keel.bridge import overlap
-from torch_keel.plans.view import View
+from torch_keel.bridge.layouts import layout_of
 from torch_keel.warn import warn
 
 # On the CPU, these ops refuse to write over any input. Elementwise ops refuse only a partial overlap, and the rest do
@@ -36,7 +35,7 @@ def refuse_overlap(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any
         return
     inputs = _tensors(args[1:] if updates or not names else args)
     for target in [kwargs[name] for name in names] or args[:1]:
-        overlap.refuse_self_overlap(View(0, k.uint8, target.shape, target.stride()))
+        overlap.refuse_self_overlap(layout_of(target))
         overlap.untangled([target, *inputs], in_step=True)
         if apart and target.numel() and any(x.numel() and x.data_ptr() == target.data_ptr() for x in inputs):
             raise RuntimeError(f"{op._opname}: {overlap.SHARED}")

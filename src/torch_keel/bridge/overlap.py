@@ -25,7 +25,8 @@ def refuse_self_overlap(view: View) -> None:
         )
 
 
-def _bytes(tensor: Tensor) -> range:
+def bytes_of(tensor: Tensor) -> range:
+    """The addresses from a tensor's first byte to its last. Those of different storages never meet."""
     start = tensor.data_ptr()
     return range(start, start + tensors.span(tensor.shape, tensor.stride()) * tensor.element_size())
 
@@ -37,7 +38,7 @@ def share_storage(target: Tensor, other: Any) -> bool:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return len(_bytes(tensor)) == tensor.nbytes and 0 not in tensor.stride()
+    return len(bytes_of(tensor)) == tensor.nbytes and 0 not in tensor.stride()
 
 
 def untangled(args: Sequence[Any], in_step: bool) -> list[Any] | None:
@@ -46,9 +47,9 @@ def untangled(args: Sequence[Any], in_step: bool) -> list[Any] | None:
     An op that works `in_step` reads each element just before it writes it, so it can take the very same view.
     """
     written, result = args[0], list(args)
-    mine = _bytes(written)
+    mine = bytes_of(written)
     for i, other in enumerate(args[1:], 1):
-        theirs = _bytes(other) if isinstance(other, Tensor) else range(0)
+        theirs = bytes_of(other) if isinstance(other, Tensor) else range(0)
         if max(mine.start, theirs.start) >= min(mine.stop, theirs.stop):
             continue
         same = mine == theirs and written.stride() == other.stride() and written.shape == other.shape
@@ -67,6 +68,30 @@ def refuse_sharing(name: str, target: Tensor, others: Sequence[Any]) -> None:
         if isinstance(other, Tensor) and other.data_ptr() == start and other.numel() and target.numel():
             if other.is_contiguous() and target.is_contiguous():
                 raise RuntimeError(f"{name}: {SHARED}")
+
+
+def entangled(written: Sequence[Sequence[Tensor]], read: Sequence[Sequence[Tensor]]) -> bool:
+    """For an op on lists, whether the order in which it takes the rows can matter.
+
+    It can if a written tensor overlaps any tensor other than the very same view in its own row.
+    """
+    shift = tensors.OFFSET_BITS
+    numbers = [x.data_ptr() >> shift for each in written for x in each]
+    mine = set(numbers)
+    if len(mine) == len(numbers) and mine.isdisjoint([x.data_ptr() >> shift for each in read for x in each]):
+        return False
+    spans: dict[tuple[Any, ...], bool] = {}
+    for writes, lists in ((False, read), (True, written)):
+        for each in lists:
+            for row, x in enumerate(each):
+                if place := bytes_of(x):
+                    spans[place.start, place.stop, row, x.shape, x.stride()] = writes
+    written_end = any_end = 0
+    for (start, end, *_), writes in sorted(spans.items()):
+        if start < (any_end if writes else written_end):
+            return True
+        any_end, written_end = max(any_end, end), max(written_end, end * writes)
+    return False
 
 
 def let_source_overlap(name: str) -> None:

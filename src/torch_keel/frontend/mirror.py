@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torch_keel.bridge.overlap import bytes_of
 from torch_keel.frontend import NAME
 
 ONLY_DENSE = (
@@ -18,13 +19,6 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, torch.Tensor) else []
-
-
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The bytes of its storage that a tensor with elements lies between."""
-    first = int(tensor.storage_offset())
-    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return first * tensor.itemsize, (last + 1) * tensor.itemsize
 
 
 def _view(block: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
@@ -51,9 +45,10 @@ class Mirror:
 
     def _download(self, group: list[torch.Tensor], needed: bool) -> None:
         """Gives the tensors of one storage one block of host memory. A mere ``out=`` is never read."""
-        extents = [_extent(tensor) for tensor in group if tensor.numel()] or [(0, 0)]
-        start = min(low for low, _ in extents) // _WIDEST_ITEM * _WIDEST_ITEM
-        size = max(high for _, high in extents) - start
+        base = group[0].untyped_storage().data_ptr()
+        extents = [bytes_of(tensor) for tensor in group if tensor.numel()] or [range(base, base)]
+        start = (min(each.start for each in extents) - base) // _WIDEST_ITEM * _WIDEST_ITEM
+        size = max(each.stop for each in extents) - base - start
         block = torch.empty(size, dtype=torch.uint8, device="cpu")
         if needed and size:
             source = group[0].new_empty(0, dtype=torch.uint8)

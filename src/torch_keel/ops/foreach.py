@@ -32,27 +32,6 @@ _NAMES = (
 _ALIASES = {"maximum": "clamp_min", "minimum": "clamp_max"}  # these take numbers too
 
 
-def entangled(written: Sequence[Sequence[Tensor]], read: Sequence[Sequence[Tensor]]) -> bool:
-    """Whether the order of the rows can matter: what is written overlaps something other than itself, in its row."""
-    shift = tensors.OFFSET_BITS
-    numbers = [x.data_ptr() >> shift for each in written for x in each]
-    mine = set(numbers)
-    if len(mine) == len(numbers) and mine.isdisjoint([x.data_ptr() >> shift for each in read for x in each]):
-        return False
-    spans: dict[tuple[Any, ...], bool] = {}
-    for writes, lists in ((False, read), (True, written)):
-        for each in lists:
-            for row, x in enumerate(each):
-                if size := tensors.span(x.shape, x.stride()) * x.element_size():
-                    spans[x.data_ptr(), size, row, x.shape, x.stride()] = writes
-    written_end = any_end = 0
-    for (start, size, *_), writes in sorted(spans.items()):
-        if start < (any_end if writes else written_end):
-            return True
-        any_end, written_end = max(any_end, start + size), max(written_end, (start + size) * writes)
-    return False
-
-
 def _register(name: str, planner: Any, late: Sequence[Any] = (), suits: Callable[..., bool] | None = None) -> None:
     """Registers an op on lists that runs as one plan.
 
@@ -69,7 +48,7 @@ def _register(name: str, planner: Any, late: Sequence[Any] = (), suits: Callable
         first = args[lists[0]]
         fits = first and all(len(args[i]) == len(first) for i in lists) and not any(args[i].dim() for i in lone)
         if fits and schema.is_mutable:
-            fits = not entangled([first], [*(args[i] for i in read), *([args[i]] * 2 for i in lone)])
+            fits = not overlap.entangled([first], [*(args[i] for i in read), *([args[i]] * 2 for i in lone)])
         if not fits or (suits and not suits(*args, **kwargs)):
             return one_by_one(*args, **kwargs)
         try:

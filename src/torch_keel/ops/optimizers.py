@@ -18,7 +18,6 @@ from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.kernels.general.lists import Job, elementwise_many
 from torch_keel.lang import maths
 from torch_keel.ops.elementwise.arithmetic import lerp
-from torch_keel.ops.foreach import entangled
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -145,7 +144,7 @@ def _on_lists(planner: Any, name: str, written: int, late: Sequence[Any]) -> Cal
         changed, gradients = [args[0], *args[2:written]], list(args[1:written][:1])
         if kwargs.get("grad_scale") is not None:
             changed, gradients = changed + gradients, []
-        if entangled(changed, gradients):
+        if overlap.entangled(changed, gradients):
             for row in range(len(args[0])):
                 together(*(x[row : row + 1] if isinstance(x, list) else x for x in args), **kwargs)
         elif args[0]:

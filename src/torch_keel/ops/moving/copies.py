@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_keel import lang as k
 from torch_keel.bridge import overlap, registry, tensors
 from torch_keel.bridge.dtypes import DTYPES, element_of
-from torch_keel.bridge.layouts import preserved_strides
+from torch_keel.bridge.layouts import layout_of, preserved_strides
 from torch_keel.bridge.planning import operation
 from torch_keel.bridge.registry import direct
 from torch_keel.kernels.general import elementwise as kernels
@@ -52,13 +52,9 @@ _copy = operation(_plan_copy, "copy_.within", in_step=True)
 _clone = operation(_plan_clone, "clone.within")
 
 
-def _layout(tensor: Tensor) -> View:
-    return View(0, k.uint8, tensor.shape, tensor.stride())
-
-
 def _is_plain(tensor: Tensor) -> bool:
     """Whether its memory holds just its values: it has no gaps, and is not a lazy conjugate or negative."""
-    return (tensor.is_contiguous() or _layout(tensor).is_dense) and not (tensor.is_conj() or tensor.is_neg())
+    return (tensor.is_contiguous() or layout_of(tensor).is_dense) and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _alike(a: Tensor, b: Tensor) -> bool:
@@ -68,7 +64,7 @@ def _alike(a: Tensor, b: Tensor) -> bool:
 
 def _blank(like: Tensor, device: torch.device, dtype: Any = None, memory_format: Any = None) -> Tensor:
     plain = memory_format is None and like.is_contiguous()
-    strides = like.stride() if plain else preserved_strides(_layout(like), memory_format)
+    strides = like.stride() if plain else preserved_strides(layout_of(like), memory_format)
     if device.type == tensors.NAME:
         return tensors.empty(like.shape, strides, dtype or like.dtype, tensors.index_of(device))
     return torch.empty_strided(like.shape, strides, dtype=dtype or like.dtype, device=device)
@@ -99,7 +95,7 @@ def _upload(target: Tensor, source: Tensor) -> None:
 
 
 def _download(target: Tensor, source: Tensor) -> None:
-    if not (source.is_contiguous() or _layout(source).is_dense):
+    if not (source.is_contiguous() or layout_of(source).is_dense):
         staged = _blank(source, source.device)
         _within(staged, source)
         source = staged
