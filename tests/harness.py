@@ -31,7 +31,8 @@ def _bare(adapter):
 def _as_gpu(adapter):
     """The variants that a large GPU gets."""
     adapter, limits = _checked(adapter)
-    return adapter, replace(limits, target=replace(limits.target, emulated=False, parallel=128, registers=255))
+    target = replace(limits.target, emulated=False, mesa_bugs=False, parallel=128, registers=255)
+    return adapter, replace(limits, target=target)
 
 
 LIMITS = {"plain": devices.configure, "checked": _checked, "tiny": _tiny, "bare": _bare, "gpu": _as_gpu}

@@ -117,7 +117,17 @@ def leaks_a_value(x):
     x[0] = inner + 1
 
 
-@pytest.mark.parametrize("kernel", [mixes_types, branches_in_python, leaks_a_value])
+def indexes_by_a_float(x):
+    x[0] = x[x[0]]
+
+
+def orders_complex_numbers(x):
+    x[0] = k.least(k.Complex(x[0], x[1]), 1.0)
+
+
+@pytest.mark.parametrize(
+    "kernel", [mixes_types, branches_in_python, leaks_a_value, indexes_by_a_float, orders_complex_numbers]
+)
 def test_a_mistake_raises_at_its_line(kernel):
     with pytest.raises(k.KernelError) as caught:
         run(kernel, torch.zeros(2))

@@ -51,6 +51,7 @@ def limits_of(adapter: Adapter) -> Limits:
         parallel=adapter.cores or parallel,
         registers=255 if adapter.vendor == _NVIDIA else Target.registers,
         emulated=adapter.kind == "software",
+        mesa_bugs=adapter.kind == "software",
     )
     return Limits(
         target,

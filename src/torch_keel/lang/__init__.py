@@ -7,7 +7,6 @@ its keyword arguments are part of its identity.
 from torch_keel.lang.arguments import Const, Divisor, Late, Rows, Scalar, Static, size_of
 from torch_keel.lang.arrays import Array, private, shared
 from torch_keel.lang.buffers import Buffer
-from torch_keel.lang.complex import Complex
 from torch_keel.lang.control import (
     Var,
     barrier,
@@ -96,7 +95,7 @@ from torch_keel.lang.types import (
     uint64,
     unsigned,
 )
-from torch_keel.lang.values import Value, const
+from torch_keel.lang.values import Complex, Value, const
 
 __all__ = [
     "Array", "Buffer", "Complex", "Const", "Divisor", "ELEMENTS", "Element", "KernelError", "LEFT", "Late",

@@ -14,13 +14,11 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from torch_keel.lang.buffers import Buffer
-from torch_keel.lang.complex import Complex
 from torch_keel.lang.scalars import cast, highest_bit, multiply_high
 from torch_keel.lang.target import KernelError, Lowering
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Element, Type, boolean, f32, f64, i32, i64, u32, u64
-from torch_keel.lang.values import Value, const, emit, fit
+from torch_keel.lang.values import Value, fit
 
 _CODES = {i32: "i", u32: "I", i64: "q", u64: "Q", f32: "f", f64: "d", boolean: "I"}
 _PLAIN_INDEX = 2**30  # leaves room for a kernel to round a size up, or to add two
@@ -244,68 +242,3 @@ class Packing:
 
 def _to_float32(x: Any) -> Any:
     return x if -3e38 < x < 3e38 else fit(x, f32)
-
-
-class Unpacker:
-    """Rebuilds a signature's tree from traced values, reading the layout that Packing writes."""
-
-    def __init__(self, fetch: Callable[[int, Type], Any], prefix: tuple[int, ...] = (), fetch_size: Any = None) -> None:
-        self._fetch, self._prefix, self._fetch_size = fetch, prefix, fetch_size or fetch
-        self.offset, self._leaves = 8, 0  # the first eight bytes belong to the launcher
-
-    def place(self, type_: Type) -> int:
-        size = type_.bits // 8
-        start = -(-self.offset // size) * size
-        self.offset = start + size
-        return start
-
-    def _take(self, type_: Type) -> Any:
-        if type_.is_complex:
-            return Complex(self._take(type_.real), self._take(type_.real))
-        return self._take(u32) != 0 if type_ is boolean else self._fetch(self.place(type_), type_)
-
-    def _take_size(self, type_: Type) -> Any:
-        return self._fetch_size(self.place(type_), type_)
-
-    def build(self, signature: Any) -> Any:
-        trace = current()
-        if isinstance(signature, tuple) and signature[0] is not Rows:
-            if signature[0] is None:
-                return signature[2]
-            items = [self.build(each) for each in signature[1:]]
-            return tuple(items) if signature[0] is tuple else signature[0](*items)
-        name = (*self._prefix, self._leaves)
-        self._leaves += 1
-        if isinstance(signature, tuple):
-            return TracedRows(self._take(u64), signature[1], name)
-        if isinstance(signature, Element):
-            base = self._take(u64)
-            table = self._take(u64) if trace.lowering.paged else None
-            return Buffer(signature, name, base, table, self._take(u64) if trace.lowering.checked else None)
-        if signature is Divisor:
-            return QuickDivisor(self._take_size(trace.index), None if trace.lowering.wide else self._take_size(u32))
-        if signature is int:
-            return self._take_size(trace.index)
-        return self._take(f32 if signature is float else signature)
-
-
-def from_memory(address: Any) -> Callable[[int, Type], Any]:
-    return lambda offset, type_: emit("load", type_, address + offset, detail=type_.bits // 8)
-
-
-def packed_size(signature: Any) -> int:
-    """The bytes that a signature takes, from the start of the block, rounded up to eight."""
-    measure = Unpacker(lambda _, type_: const(0, type_))
-    measure.build(signature)
-    return measure.place(u64)
-
-
-class TracedRows:
-    def __init__(self, address: Value, signature: Any, name: tuple[int, ...]) -> None:
-        self._address, self._signature, self._name = address, signature, name
-        self._size = packed_size(signature)
-
-    def __getitem__(self, row: Any) -> Any:
-        """Loads that are not used cost nothing."""
-        start = self._address + cast(row, u64) * self._size
-        return Unpacker(from_memory(start), self._name).build(self._signature)

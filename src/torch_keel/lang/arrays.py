@@ -7,12 +7,11 @@ from typing import Any
 
 from torch_keel.lang import ir
 from torch_keel.lang.buffers import join, split
-from torch_keel.lang.complex import Complex
 from torch_keel.lang.scalars import cast, where
 from torch_keel.lang.target import KernelError, UnsupportedError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Type, boolean, f64, u32, vector
-from torch_keel.lang.values import as_type, emit
+from torch_keel.lang.values import Complex, as_type, emit
 
 
 class Array:

@@ -1,17 +1,18 @@
-"""Buffers, and the four lowerings of `x[i]`: plain, wide, paged and checked."""
+"""Buffers: `x[i]` becomes a load or a store of words, which names the buffer and the index."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from torch_keel.lang.control import FAULT_BYTES, Var, when
+from torch_keel.lang.control import Var, when
 from torch_keel.lang.encoding import decode, encode
-from torch_keel.lang.scalars import cast, where
+from torch_keel.lang.ir import Access
+from torch_keel.lang.scalars import where
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Element, Type, u32, u64, vector
-from torch_keel.lang.values import Value, as_type, const, emit, pure
+from torch_keel.lang.values import Value, as_index, as_type, const, emit, pure
 
 WIDEST = 16  # bytes in one access
 
@@ -34,9 +35,9 @@ class Buffer:
     Loads give the element's compute type (f32 for halves, i32 for narrow integers); stores convert.
     """
 
-    def __init__(self, element: Element, name: Any, base: Value, table: Any = None, extent: Any = None) -> None:
-        self.element, self._name = element, name
-        self._base, self._table, self._extent = base, table, extent
+    def __init__(self, node: Value) -> None:
+        self._node, self._name = node, node.detail.name
+        self.element: Element = node.detail.element
 
     @property
     def type(self) -> Type:
@@ -46,59 +47,38 @@ class Buffer:
     def _word(self) -> Type:
         return u64 if (self.element.part or self.element).size == 8 else u32
 
-    def _address(self, index: Any, skip: int, size: int) -> Any:
-        trace = current()
-        if isinstance(index, int):
-            index = const(index, trace.index)
-        if not index.type.is_integer:
-            raise KernelError(f"a buffer's index must be an integer, not {index.type}")
-        if trace.lowering.wide:
-            offset = cast(index, u64) * self.element.size + skip
-        else:
-            offset = cast(cast(index, u32) * self.element.size, u64) + skip
-        address = self._base + offset
-        inside = None
-        if self._extent is not None:
-            inside = (offset < self._extent) & (offset + size <= self._extent) & ((address & (size - 1)) == 0)
-            trace.stray.value |= ~inside
-            address = where(inside, address, self._base)
-        if self._table is not None:
-            # An entry is what to add to an offset in its page. A storage in one piece has a table of one zero,
-            # marked by its lowest bit, and an offset that is already an address.
-            page = where((self._table & 1) == 0, address >> trace.target.page_bits, 0)
-            address = address + emit("load", u64, (self._table & ~1) + page * 8, detail=8)
-        return address if inside is None else where(inside, address, trace.fault_address() + FAULT_BYTES // 2)
+    def _accesses(self, count: int) -> list[Access]:
+        total = count * self.element.size
+        size = min(total, WIDEST)
+        if size & (size - 1) or total % size:
+            raise KernelError(f"cannot move {count} {self.element} at once: use a power of two")
+        return [Access(skip, size) for skip in range(0, total, size)]
 
     def load_words(self, index: Any, count: int = 1, mask: Any = True) -> list[Any]:
         """The bits of `count` elements, undecoded, or zeros where the mask is false."""
-        current().reads.add(self._name)
-        total, word = count * self.element.size, self._word
+        trace, word = current(), self._word
+        trace.reads.add(self._name)
         if mask is not True:
-            held = Var([const(0, word)] * max(1, total * 8 // word.bits))
-            if current().target.emulated and self._extent is None and self._table is None:
-                # Mesa 26 makes a load that all lanes share even if none is active. So give it a safe address, worked
+            held = Var([const(0, word)] * max(1, count * self.element.size * 8 // word.bits))
+            if trace.target.mesa_bugs and not (trace.lowering.checked or trace.lowering.paged):
+                # Mesa 26 makes a load that all lanes share even if none is active. So give it a safe place, worked
                 # out before the branch: inside, its compiler would take the mask for granted.
                 index = where(mask, index, 0)
-                self._address(index, 0, self.element.size)
+                emit("locate", None, self._node, as_index(index))
             with when(mask):
                 held.value = self.load_words(index, count)
             return list(held.value)
-        size = min(total, WIDEST)
-        if size & (size - 1) or total % size:
-            raise KernelError(f"cannot load {count} {self.element} at once: use a power of two")
-        type_ = vector(word, max(1, size * 8 // word.bits))
-        loads = [emit("load", type_, self._address(index, skip, size), detail=size) for skip in range(0, total, size)]
+        accesses, index = self._accesses(count), as_index(index)
+        type_ = vector(word, max(1, accesses[0].size * 8 // word.bits))
+        loads = [emit("load", type_, self._node, index, detail=access) for access in accesses]
         return [part for each in loads for part in split(each)]
 
     def store_words(self, index: Any, count: int, words: Sequence[Any]) -> None:
         current().writes.add(self._name)
-        total = count * self.element.size
-        size = min(total, WIDEST)
-        if size & (size - 1) or total % size:
-            raise KernelError(f"cannot store {count} {self.element} at once: use a power of two")
-        each = max(1, size * 8 // self._word.bits)
-        for i, skip in enumerate(range(0, total, size)):
-            emit("store", None, self._address(index, skip, size), join(words[i * each : (i + 1) * each]), detail=size)
+        accesses, index = self._accesses(count), as_index(index)
+        each = len(words) // len(accesses)
+        for i, access in enumerate(accesses):
+            emit("store", None, self._node, index, *words[i * each : (i + 1) * each], detail=access)
 
     def load(self, index: Any, count: int, mask: Any = True) -> list[Any]:
         """`count` neighbours in one access. Where the mask is false, nothing is read and they are zero."""
@@ -125,5 +105,4 @@ class Buffer:
             raise KernelError(f"this device has no atomic {op} of {self.element}: ask `target.has_atomic` first")
         trace.reads.add(self._name)
         trace.writes.add(self._name)
-        address = self._address(index, 0, self.element.size)
-        return emit("atomic", self.type, address, as_type(value, self.type), detail=op)
+        return emit("atomic", self.type, self._node, as_index(index), as_type(value, self.type), detail=op)

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch_keel.lang.complex import Complex
 from torch_keel.lang.ir import Array, Block
 from torch_keel.lang.scalars import cast
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Type, boolean, i32, i64, u32
-from torch_keel.lang.values import Value, as_type, const, emit, pure, type_of
+from torch_keel.lang.values import Complex, Value, as_type, const, emit, pure, type_of
 
 FAULT_BYTES = 64  # a code and three numbers, then room for the checked lowering's stray accesses
 FAULT_NUMBERS = 3
@@ -150,6 +149,5 @@ def fault(kind: type[Exception], message: str, *numbers: Any) -> None:
         raise KernelError(f"a fault carries at most {FAULT_NUMBERS} numbers")
     if (kind, message) not in faults:
         faults.append((kind, message))
-    address = trace.fault_address()
-    for i, number in enumerate((const(faults.index((kind, message)) + 1, i64), *numbers)):
-        emit("store", None, address + 8 * i, cast(number, i64), detail=8)
+    numbers = (faults.index((kind, message)) + 1, *numbers)
+    emit("fault", None, *(x if isinstance(x, Value) else const(x, i64) for x in numbers))

@@ -6,11 +6,10 @@ import math
 from typing import Any
 
 from torch_keel.lang import types
-from torch_keel.lang.complex import Complex
 from torch_keel.lang.scalars import bitcast, cast, copysign, greatest, isnan, least, where
 from torch_keel.lang.trace import current, exact
 from torch_keel.lang.types import Element, f32, i32, u32, unsigned
-from torch_keel.lang.values import Value, const, pure
+from torch_keel.lang.values import Complex, Value, const, pure
 
 
 def _field(word: Any, element: Element, shift: int) -> Any:

@@ -7,13 +7,12 @@ from typing import Any
 
 from torch_keel.lang import types
 from torch_keel.lang.arrays import Array, shared
-from torch_keel.lang.complex import Complex
 from torch_keel.lang.control import barrier, group_size, local_id, when
 from torch_keel.lang.scalars import bitcast, cast
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import bf16, f16, f32, u32, u64
-from torch_keel.lang.values import Value, const, emit, pure
+from torch_keel.lang.values import Complex, Value, const, emit, pure
 
 LEFT, RIGHT, SUM = 0, 1, 2  # a matrix's role in a product
 

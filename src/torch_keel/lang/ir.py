@@ -1,14 +1,36 @@
-"""The typed IR: structured blocks of single-assignment nodes. It knows nothing of SPIR-V."""
+"""The typed IR: structured blocks of single-assignment nodes. It knows nothing of SPIR-V.
+
+As traced, a kernel knows neither where its arguments lie nor what a buffer is. These nodes stand for them:
+
+    op           args                   detail         gives
+    record       none, or table, row    its fields     the launch's arguments, or one row of a table
+    argument     record                                a number
+    size         record                                a number that is the same whenever the launch is replayed
+    table        record                                rows of records
+    buffer       record                 a Binding      a buffer
+    first_group                                        the number of the first workgroup in this slice of the launch
+    load         buffer, index          an Access      a word, or a vector of words
+    store        buffer, index, *words  an Access
+    atomic       buffer, index, value   the operation  the old value
+    locate       buffer, index                         nothing: it asks for the element's place to be worked out here
+    fault        code, *numbers                        nothing: it reports bad data
+
+`addressing` rewrites all of them, and leaves `pushed`, `load_at`, `store_at` and `atomic_at`, which take addresses.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch_keel.lang.types import Type
+from torch_keel.lang.types import Element, Type
+
+Name = tuple[int, ...]  # of a buffer: its number among the launch's arguments, or a table's and then its own in a row
 
 
 class Block:
+    """Nodes that run in order: a kernel's body, an arm of a branch, or a loop's body."""
+
     __slots__ = ("nodes", "open")
 
     def __init__(self) -> None:
@@ -19,11 +41,26 @@ class Block:
 class Node:
     """One operation. `detail` holds what is not a value: a constant, an offset, nested blocks."""
 
-    __slots__ = ("args", "block", "detail", "op", "type")
+    __slots__ = ("args", "block", "detail", "is_pure", "op", "type")
 
-    def __init__(self, op: str, type_: Any, args: tuple[Node, ...], detail: Any, block: Block | None) -> None:
+    def __init__(self, op: str, type_: Any, args: tuple[Any, ...], detail: Any, block: Block | None) -> None:
         self.op, self.args, self.detail, self.block = op, args, detail, block
-        self.type: Type = type_
+        self.type: Type = type_  # None if it gives no number; only nodes that give one are asked
+        self.is_pure = False  # whether it depends on its arguments alone, so that an equal node can take its place
+
+
+class Binding(NamedTuple):
+    """Which of a launch's buffers a node stands for."""
+
+    name: Name
+    element: Element
+
+
+class Access(NamedTuple):
+    """The bytes that a load or a store moves: `size` of them, from `skip` past the start of the indexed element."""
+
+    skip: int
+    size: int
 
 
 @dataclass(eq=False)
@@ -37,6 +74,8 @@ class Array:
 
 @dataclass
 class Function:
+    """A traced kernel: all that an emitter needs."""
+
     name: str
     group_size: int
     body: Block = field(default_factory=Block)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch_keel.lang.complex import Complex
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Type, boolean, f32, f64, i32, signed, u32, u64, unsigned
-from torch_keel.lang.values import Value, as_type, const, pure, type_of
+from torch_keel.lang.values import Complex, Value, as_type, const, pure, type_of
 
 # The device's own functions. Vulkan promises little about the last two.
 _NATIVE: dict[Type, tuple[str, ...]] = {f64: ("floor", "ceil", "trunc", "round", "sqrt", "rsqrt")}

@@ -33,7 +33,8 @@ class Target:
     page_bits: int = 26
     parallel: int = 128  # about how many workgroups run at once
     registers: int = 128  # that an invocation can have without spilling
-    emulated: bool = False  # a software driver: compiling is slow and barriers are dear, so unroll little
+    emulated: bool = False  # a slow software driver: compiling is slow and barriers are dear, so unroll little
+    mesa_bugs: bool = False  # the language must steer round the miscompilations of Mesa's software driver
 
     def group_size(self, wanted: int = 256) -> int:
         """A power of two, up to `wanted`, that the device takes as a workgroup's size."""

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch_keel.lang.ir import Block, Function
+from torch_keel.lang.ir import Block, Function, Name
 from torch_keel.lang.target import KernelError, Lowering, Target
 from torch_keel.lang.types import Type, i32, i64
 
@@ -21,14 +21,14 @@ class Trace:
         self.index: Type = i64 if lowering.wide else i32
         self.block = self.function.body
         self.known: dict[tuple[Any, ...], Any] = {}  # pure nodes, to reuse
+        self.constants: dict[tuple[Type, object], Any] = {}
         self.multiples: dict[int, int] = {}  # by a value's id, a power of two that is known to divide it
         self.exact = False
         self.loop_depth = 0
         self.shared_bytes = 0
-        self.reads: set[Any] = set()
-        self.writes: set[Any] = set()
+        self.reads: set[Name] = set()
+        self.writes: set[Name] = set()
         self.group: Any = None
-        self.fault_address: Callable[[], Any] = lambda: None
         self.trips: Any = None  # the checked lowering's count of loop iterations
         self.stray: Any = None  # and its flag for an access out of bounds
 

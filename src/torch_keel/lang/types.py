@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,19 +17,24 @@ class Type:
     def __repr__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return self.kind == "float"
 
-    @property
+    @cached_property
     def is_complex(self) -> bool:
         return self.kind == "complex"
 
-    @property
+    @cached_property
+    def rank(self) -> int:
+        """Where two types meet, the one of higher rank is taken."""
+        return 256 * self.is_complex + self.bits
+
+    @cached_property
     def real(self) -> Type:
         return self.part if self.part and self.is_complex else self
 
@@ -44,7 +50,8 @@ _made: dict[tuple[Type, tuple[int, ...]], Type] = {}
 
 
 def _composite(kind: str, part: Type, shape: tuple[int, ...]) -> Type:
-    return _made.setdefault((part, shape), Type(f"{part}{list(shape)}", kind, 0, part, shape))
+    key = part, shape
+    return _made.get(key) or _made.setdefault(key, Type(f"{part}{list(shape)}", kind, 0, part, shape))
 
 
 def vector(part: Type, length: int) -> Type:

@@ -1,4 +1,4 @@
-"""Traced scalars and their operators."""
+"""Traced numbers, real and complex, and their operators."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from torch_keel.lang.ir import Node
+from torch_keel.lang.ir import Block, Node
 from torch_keel.lang.target import KernelError, UnsupportedError
 from torch_keel.lang.trace import current
-from torch_keel.lang.types import Type, boolean, f32, f64, i32, i64
+from torch_keel.lang.types import Type, boolean, c64, c128, f32, f64, i32, i64
 
 _INTEGERS, _NUMBERS, _BITS = ("int", "uint"), ("int", "uint", "float"), ("int", "uint", "bool")
 _FOLDS: dict[str, Callable[[int, int], int]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 _FLOAT32_EDGE = 2.0**128 - 2.0**103  # from here up, rounding gives infinity
+_NOWHERE = Block()  # a Complex's block. It is closed, so that `emit` refuses one as an argument at no extra cost.
+_NOWHERE.open = False
 
 
 def emit(op: str, type_: Type | None, *args: Node, detail: Any = None) -> Value:
@@ -23,6 +25,8 @@ def emit(op: str, type_: Type | None, *args: Node, detail: Any = None) -> Value:
     trace = current()
     for arg in args:
         if arg.block is not None and not arg.block.open:
+            if arg.block is _NOWHERE:
+                raise KernelError(f"`{op}` is not defined for {arg.type}")
             raise KernelError("a value is used outside the block that made it: carry it out in a `var`")
     if type_ is f64 and "float64" not in trace.target.features:
         raise UnsupportedError("this device has no float64")
@@ -35,9 +39,10 @@ def pure(op: str, type_: Type, *args: Node, detail: Any = None) -> Value:
     """Appends a node that depends on its arguments alone, unless the same one is in reach."""
     known = current().known
     key = (op, type_, detail, *map(id, args))
-    found: Value | None = known.get(key)
-    if found is None or not (found.block and found.block.open):
+    found = known.get(key)
+    if found is None or not found.block.open:
         found = known[key] = emit(op, type_, *args, detail=detail)
+        found.is_pure = True
     return found
 
 
@@ -54,22 +59,20 @@ def fit(number: Any, type_: Type) -> Any:
 
 def const(number: Any, type_: Type) -> Any:
     if type_.is_complex:
-        from torch_keel.lang.complex import Complex
-
         return Complex(const(number.real, type_.real), const(number.imag, type_.real))
-    if type_ is f64 and "float64" not in current().target.features:
+    trace = current()
+    if type_ is f64 and "float64" not in trace.target.features:
         raise UnsupportedError("this device has no float64")
     number = fit(number, type_)
-    key = ("const", type_, struct.pack("d", number) if type_.is_float else number)
-    known = current().known
-    if key not in known:
-        known[key] = Value("const", type_, (), number, None)
-    return known[key]
+    key = (type_, struct.pack("d", number) if type_.is_float else number)  # by its bits: -0.0 is not 0.0
+    if key not in trace.constants:
+        trace.constants[key] = Value("const", type_, (), number, None)
+    return trace.constants[key]
 
 
 def as_type(x: Any, type_: Type) -> Any:
     """`x` as a value of the type. Only Python numbers, and i32 to i64, convert unasked."""
-    if isinstance(x, bool | int) or (isinstance(x, float | complex) and (type_.is_float or type_.is_complex)):
+    if isinstance(x, int) or (isinstance(x, (float, complex)) and (type_.is_float or type_.is_complex)):
         return const(x, type_)
     have = getattr(x, "type", None)
     if have is type_:
@@ -79,11 +82,22 @@ def as_type(x: Any, type_: Type) -> Any:
     raise KernelError(f"expected {type_}, got {have or repr(x)}: use `cast`")
 
 
+def as_index(x: Any) -> Value:
+    """A value of any integer type, or a Python integer as an index."""
+    index = const(x, current().index) if isinstance(x, int) else x
+    if not (isinstance(index, Value) and index.type.is_integer):
+        raise KernelError(f"an index must be an integer, not {getattr(x, 'type', repr(x))}")
+    return index
+
+
 def type_of(*xs: Any) -> Type:
-    """The type in which some values and Python numbers meet."""
-    types = [x.type for x in xs if hasattr(x, "type")]
-    if types:
-        return max(types, key=lambda each: (each.is_complex, each.bits))  # type: ignore[no-any-return]
+    """The type in which some values and Python numbers meet: complex before real, then the widest, then the first."""
+    best = None
+    for x in xs:
+        if isinstance(x, Value) and (best is None or x.type.rank > best.rank):
+            best = x.type
+    if best:
+        return best
     if all(isinstance(x, bool) for x in xs):
         return boolean
     return f32 if any(isinstance(x, float) for x in xs) else current().index
@@ -108,7 +122,7 @@ def _simplified(op: str, a: Value, b: Value) -> Any:
     if (left == 0 and op in ("add", "or", "xor")) or (left == 1 and op == "mul"):
         return b
     if op == "and" and right is not None:
-        start, past = (a.args[0], _known(a.args[1])) if a.op == "add" else (a, 0)  # type: ignore[arg-type]
+        start, past = (a.args[0], _known(a.args[1])) if a.op == "add" else (a, 0)
         if past is not None and 0 <= right < current().multiples.get(id(start), 0):
             return const(past & right, a.type)
     if (op == "mul" and 0 in (left, right)) or (op == "umod" and right == 1):
@@ -118,12 +132,12 @@ def _simplified(op: str, a: Value, b: Value) -> Any:
 
 def _binary(op: str, kinds: tuple[str, ...], swapped: bool = False, compares: bool = False) -> Any:
     def method(self: Value, other: Any) -> Any:
-        if not isinstance(other, Value | int | float):
+        if not isinstance(other, (Value, int, float)):
             return NotImplemented
-        type_ = type_of(self, other)
+        type_ = other.type if isinstance(other, Value) and other.type.rank > self.type.rank else self.type
         if type_.kind not in kinds:
             raise KernelError(f"`{op}` is not defined for {type_}")
-        a, b = as_type(self, type_), as_type(other, type_)
+        a, b = self if self.type is type_ else as_type(self, type_), as_type(other, type_)
         if swapped:
             a, b = b, a
         if compares:
@@ -195,10 +209,83 @@ class Value(Node):
         return pure("not", self.type, self)
 
     def __abs__(self) -> Value:
-        return pure("abs", self.type, self) if self.type.kind in ("int", "float") else self
+        return self if self.type.kind in ("uint", "bool") else pure("abs", self.type, self)
 
     def __bool__(self) -> bool:
         raise KernelError("a kernel's value is not known while tracing: use `when`, `where`, `&` or `|`")
 
     def __repr__(self) -> str:
         return f"<{self.type} {self.op}>"
+
+
+class Complex(Value):
+    """A complex number, as a pair of real values, so that general kernels take it unchanged. The IR has only those."""
+
+    __slots__ = ("imag", "real")
+
+    def __init__(self, real: Any, imag: Any) -> None:
+        part = type_of(real, imag, 0.0)
+        self.real: Value = as_type(real, part)
+        self.imag: Value = as_type(imag, part)
+        super().__init__("complex", c64 if part is f32 else c128, (), None, _NOWHERE)
+
+    def conj(self) -> Complex:
+        return Complex(self.real, -self.imag)
+
+    def _lift(self, other: Any) -> Complex:
+        if isinstance(other, Complex):
+            return other
+        real, imag = (other.real, other.imag) if isinstance(other, complex) else (other, 0.0)
+        return Complex(as_type(real, self.real.type), imag)
+
+    def __add__(self, other: Any) -> Complex:
+        other = self._lift(other)
+        return Complex(self.real + other.real, self.imag + other.imag)
+
+    def __sub__(self, other: Any) -> Complex:
+        other = self._lift(other)
+        return Complex(self.real - other.real, self.imag - other.imag)
+
+    def __rsub__(self, other: Any) -> Complex:
+        return self._lift(other) - self
+
+    def __mul__(self, other: Any) -> Complex:
+        if not isinstance(other, Complex | complex):
+            return Complex(self.real * other, self.imag * other)
+        z = self._lift(other)
+        return Complex(self.real * z.real - self.imag * z.imag, self.real * z.imag + self.imag * z.real)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __truediv__(self, other: Any) -> Complex:
+        if not isinstance(other, Complex | complex):
+            return Complex(self.real / other, self.imag / other)
+        # Smith's method: dividing through by the larger part keeps the squares from overflowing.
+        z = self._lift(other)
+        wide, zero = abs(z.real) >= abs(z.imag), z == 0
+
+        def pick(flag: Value, a: Value, b: Value) -> Value:
+            return pure("select", a.type, flag, a, b)
+
+        large, small = pick(wide, z.real, z.imag), pick(wide, z.imag, z.real)
+        ratio = small / large
+        scale = large + small * ratio
+        real = pick(wide, self.real + self.imag * ratio, self.real * ratio + self.imag)
+        imag = pick(wide, self.imag - self.real * ratio, self.imag * ratio - self.real)
+        scale = pick(zero, abs(z.real), scale)
+        return Complex(pick(zero, self.real, real) / scale, pick(zero, self.imag, imag) / scale)
+
+    def __rtruediv__(self, other: Any) -> Complex:
+        return self._lift(other) / self
+
+    def __neg__(self) -> Complex:
+        return Complex(-self.real, -self.imag)
+
+    def __eq__(self, other: Any) -> Any:
+        other = self._lift(other)
+        return (self.real == other.real) & (self.imag == other.imag)
+
+    def __ne__(self, other: Any) -> Any:
+        return ~(self == other)
+
+    __hash__ = object.__hash__

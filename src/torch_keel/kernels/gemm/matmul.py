@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.gemm import Matrix, product
+from torch_keel.kernels.gemm.operands import Matrix
+from torch_keel.kernels.gemm.product import product
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
 from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.kernels.general.reduce import reduce

@@ -65,7 +65,7 @@ class _Emitter:
         self.interface: list[int] = []
         self.loop_ends: list[int] = []
         # Mesa 26 splits a constant 64-bit mask in two, and with 16 software lanes overruns its stack joining them.
-        self.hides_masks = target.subgroup_size == 16 and target.emulated
+        self.hides_masks = target.subgroup_size == 16 and target.mesa_bugs
         # Cooperative matrices need Vulkan's memory model, under which shared memory must be marked as such.
         self.modelled = function.uses_matrices
         self.shared_access = (n.NON_PRIVATE,) if self.modelled else ()
@@ -175,7 +175,7 @@ class _Emitter:
             return self.typed("ConvertSToF" if source.kind == "int" else "ConvertUToF", to, x)
         if source.bits == to.bits:
             return self.typed("Bitcast", to, x)
-        if source.kind == "int" and to.bits > source.bits and self.target.emulated:
+        if source.kind == "int" and to.bits > source.bits and self.target.mesa_bugs:
             # Mesa 22's software driver compares a widened integer with a constant as if it had no sign.
             half = self.module.constant(32)
             raised = self.typed("ShiftLeftLogical", to, self.typed("UConvert", unsigned(to), x), half)
@@ -241,13 +241,13 @@ class _Emitter:
         held = m.declare("TypeInt", 8 * size, 0) if size < 4 else m.type(type_)
         return m.code("ConvertUToPtr", m.pointer(n.PHYSICAL, held), address), held
 
-    def on_load(self, node: ir.Node, address: int) -> int:
+    def on_load_at(self, node: ir.Node, address: int) -> int:
         size = node.detail
         pointer, held = self.physical(address, node.type, size)
         value = self.module.code("Load", held, pointer, n.ALIGNED, size)
         return self.typed("UConvert", u32, value) if size < 4 else value
 
-    def on_store(self, node: ir.Node, address: int, value: int) -> None:
+    def on_store_at(self, node: ir.Node, address: int, value: int) -> None:
         size = node.detail
         pointer, held = self.physical(address, node.args[1].type, size)
         value = self.module.code("UConvert", held, value) if size < 4 else value
@@ -261,7 +261,7 @@ class _Emitter:
             m.require("Int64Atomics")
         return self.typed(name, type_, pointer, m.constant(scope), m.constant(0), *operands)
 
-    def on_atomic(self, node: ir.Node, address: int, value: int) -> int:
+    def on_atomic_at(self, node: ir.Node, address: int, value: int) -> int:
         name = _ATOMICS[node.detail][_KINDS[node.type.kind]]
         return self._atomic(name, node.type, self.physical(address, node.type, 4)[0], n.DEVICE_SCOPE, value)
 
