@@ -8,28 +8,24 @@ from dataclasses import replace
 
 import numpy as np
 
+from fake_driver import FAKE, GROUP, add_some
 from torch_keel import lang as k
 from torch_keel.drivers.errors import DriverLostError
 from torch_keel.drivers.limits import limits_of
-from torch_keel.drivers.vulkan.driver import Driver
-from torch_keel.runtime import devices, interrupts
+from torch_keel.plans import programs
 from torch_keel.runtime.device import Device
+from torch_keel.runtime.storage.storage import Storage
 
 MiB = 2**20
+_INDEX = 99  # no tensor is on such a device, so a loss here spoils none
 
 
-def add_one(target, source, count):
-    i = k.global_id()
-    with k.when(i < count):
-        target[i] = source[i] + 1
+class Watched:
+    """Mixed into a driver, for two heaps of chosen sizes. It fails a test if work that depends has no barrier."""
 
-
-class SmallDriver(Driver):
-    """Two heaps of chosen sizes. It fails a test if work that depends is recorded with no barrier between."""
-
-    def __init__(self, rig, adapter, cached):
+    def __init__(self, adapter, cached):
         super().__init__(adapter, cached)
-        self.rig, self.places, self.lost = rig, {}, False
+        self.places, self.lost = {}, False
 
     def heap(self, place):
         return int(place != "device")
@@ -48,6 +44,13 @@ class SmallDriver(Driver):
         del self.places[allocation]
         super().release(allocation)
 
+    def pipeline(self, *args):
+        self.rig.before_compiling()
+        return super().pipeline(*args)
+
+    def seconds_a_group(self, kernel):
+        return self.rig.speeds.get(kernel, 1e-6)
+
     def commands(self, stamps):
         made, rig = super().commands(stamps), self.rig
         names = ("push", "dispatch", "copy", "barrier", "kernel_barrier", "submit", "done")
@@ -58,7 +61,7 @@ class SmallDriver(Driver):
             return next(each.address for each in self.places if each.buffer is buffer)
 
         def push(size, data):
-            if rig.reads_pushes and size == 40:  # add_one's arguments; the slices of one launch share their addresses
+            if rig.reads_pushes and size == 40:  # add_some's arguments; the slices of one launch share their addresses
                 first, target, source, count = struct.unpack_from("qQQi", data)
                 rig.dispatches += 1
                 if not first:
@@ -98,15 +101,29 @@ class SmallDriver(Driver):
 
 
 class Rig:
-    def __init__(self, device_bytes=64 * MiB, host_bytes=64 * MiB, **limits):
+    def __init__(self, device_bytes=64 * MiB, host_bytes=64 * MiB, backend=FAKE, **limits):
         self.heaps, self.unordered = (device_bytes, host_bytes), []
         self.objects = self.barriers = self.dispatches = self.groups = self.lose_in = 0
-        self.always_lose, self.reads_pushes = False, True
+        self.always_lose, self.reads_pushes, self.speeds = False, True, {}
+        self.before_compiling = lambda: None
         # As a software device, which is reopened with no pause: its losses harm nothing.
-        adapter = replace(devices.adapters()[0], kind="software")
+        adapter = replace(next(each for each in backend.survey() if not each.missing), kind="software")
         limits = {"slice_seconds": 0.1, "batches": 3} | limits
         limits = replace(limits_of(adapter), staging_bytes=MiB // 4, argument_bytes=MiB // 16, checked=False, **limits)
-        self.device = Device(0, adapter, limits, lambda adapter, cached: SmallDriver(self, adapter, cached))
+        driver = type("Driver", (Watched, backend.open), {"rig": self})
+        self.device = Device(_INDEX, adapter, limits, backend._replace(open=driver))
+        self.supervisor = self.device._supervisor
+        self._observers = programs.observers[:] if backend is FAKE else []  # its code is no SPIR-V to validate
+        del programs.observers[: len(self._observers)]
+
+    @property
+    def connection(self):
+        """Once all the calls so far have been performed."""
+        return self.device.gate.ask("test", lambda connection: connection)
+
+    def allocate(self, nbytes):
+        self.device.place(storage := Storage(_INDEX, nbytes))
+        return storage
 
     def touch(self, kind, source, target, size):
         def meet(a, b, other):
@@ -120,7 +137,7 @@ class Rig:
 
     def put(self, values, storage=None, first=0):
         values = np.ascontiguousarray(values, np.int32)
-        storage = storage or self.device.allocate(values.nbytes)
+        storage = storage or self.allocate(values.nbytes)
         self.device.upload(storage, 4 * first, values.ctypes.data, values.nbytes)
         return storage
 
@@ -129,32 +146,33 @@ class Rig:
         self.device.download(storage, 0, ctypes.addressof(landing), storage.nbytes)
         return np.frombuffer(landing, np.int32)
 
-    def plan(self, count, in_place=False, **options):
+    def routine(self, count, in_place=False, amount=1, kernel=add_some, **options):
         plan = self.device.plan("add_one")
         source = plan.operand(k.int32, (count,), (1,))
         target = source if in_place else plan.empty((count,), k.int32)
         plan.keep(target)
-        plan.launch(add_one, -(-count // 64), 64, target, source, count, **options)
-        return plan
+        plan.launch(kernel, -(-count // GROUP), GROUP, target, source, count, amount, **options)
+        return self.device.routine(plan)
 
-    def plan_with_scratch(self, count):
+    def routine_with_scratch(self, count):
         """Adds three, through two temporaries."""
         plan = self.device.plan("add_three")
         views = [plan.operand(k.int32, (count,), (1,)), *(plan.empty((count,), k.int32) for _ in range(3))]
         plan.keep(views[-1])
         for source, target in itertools.pairwise(views):
-            plan.launch(add_one, -(-count // 64), 64, target, source, count)
-        return plan
+            plan.launch(add_some, -(-count // GROUP), GROUP, target, source, count, 1)
+        return self.device.routine(plan)
 
-    def add_one(self, storage, in_place=False, plan=None):
-        storages = [storage]
-        self.device.run(plan or self.plan(storage.nbytes // 4, in_place), storages, [0])
-        return storages[-1]
+    def add_one(self, storage, in_place=False, routine=None, late=()):
+        run = (routine or self.routine(storage.nbytes // 4, in_place)).run(_INDEX, [storage], [0], late)
+        self.device.run(run)
+        return run.storages[-1]
 
     def close(self):
-        interrupts.locks.remove(self.device.lock)
-        if self.device._link:
-            self.device._link.driver.close()
+        programs.observers += self._observers
+        if self.supervisor.connection:
+            self.supervisor.pipelines.forget_handles()
+            self.supervisor.connection.driver.close()
 
 
 @contextmanager

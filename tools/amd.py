@@ -20,6 +20,7 @@ from torch_keel.kernels import attention, convolution
 from torch_keel.kernels.attention.tensor_cores import TensorCores
 from torch_keel.kernels.gemm.matmul import matmul
 from torch_keel.kernels.nn import norms, softmax
+from torch_keel.lang.spirv import to_spirv
 from torch_keel.lang.target import Lowering
 from torch_keel.plans import programs
 from torch_keel.plans.plan import Plan
@@ -62,9 +63,9 @@ def sources_of_the_tests(paths: list[str]) -> list[tuple]:
 
     seen, get = {}, programs.Programs.get
 
-    def noting(self, kernel, signature, options, size, lowering):
-        program = get(self, kernel, signature, options, size, lowering)
-        seen[id(program)] = program, (kernel, signature, options, size, lowering._replace(checked=False))
+    def noting(self, variant, lowering):
+        program = get(self, variant, lowering)
+        seen[id(program)] = program, (*variant, lowering._replace(checked=False))
         return program
 
     programs.Programs.get = noting
@@ -80,7 +81,7 @@ def build_for(chip: str, sources: list[tuple]) -> bool:
     os.environ["RADV_FORCE_FAMILY"] = chip
     (adapter,) = instance.survey()
     driver, limits = Driver(adapter), limits_of(adapter)  # never closed: a null device cannot be waited for
-    plan = Plan("models", programs.Programs(limits), limits)
+    plan = Plan("models", programs.Programs(limits, to_spirv), limits)
     for element in (k.float32, k.float16):
         plan_models(plan, element)
     picked = list(dict.fromkeys(step.program for step in plan.steps))
@@ -89,7 +90,7 @@ def build_for(chip: str, sources: list[tuple]) -> bool:
     failures, foreign = [], 0
     for *source, lowering in sources:
         try:
-            program = plan.programs.get(*source, Lowering(*lowering))
+            program = plan.programs.get(programs.Variant(*source), Lowering(*lowering))
             driver.destroy_pipeline(driver.pipeline(program.code, program.uses_subgroups))
         except (DriverError, k.KernelError) as error:
             # The tests' device has float atomics. For a chip without them, a planner picks another kernel.

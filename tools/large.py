@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import torch_keel  # noqa: F401
 from torch_keel.cli.workloads import models
-from torch_keel.runtime.connection import Connection
+from torch_keel.runtime.recovery.journal import Journal
 from torch_keel.settings import settings
 
 # CUDA needs a process in which Keel is not loaded, so this file's model is run by path.
@@ -113,9 +113,9 @@ def spilling() -> None:
 
 
 def recovery() -> None:
-    step, snapshots, take = trainer(64)[0], [], Connection.snapshot
+    step, snapshots, take = trainer(64)[0], [], Journal.__init__
     plain = statistics.mean([timed(step)[0] for _ in range(80)][30:])
-    Connection.snapshot = lambda link: (snapshots.append(1), take(link))[1]
+    Journal.__init__ = lambda *args: (snapshots.append(1), take(*args))[1]
     settings.set("recover", True)
     for _ in range(3):
         step()

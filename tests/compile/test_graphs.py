@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import programs
 from compiled import launches, peak_memory, same_as_eager
 from harness import to_keel
+from programs import python
 from torch_keel.compile import graph
 from torch_keel.settings import settings
 
@@ -272,3 +273,22 @@ def test_a_saved_vector_may_itself_be_the_gradient():
     for _ in range(3):
         y.backward(retain_graph=True)
     assert all(x.grad.tolist() == [6] * 3 for x in inputs)
+
+
+def test_a_literal_tensor_outlives_a_loss_of_the_device():
+    source = """
+import pytest, torch, torch_keel
+from torch_keel.drivers.errors import DriverLostError
+from torch_keel.runtime import devices
+
+def lose(connection):
+    raise DriverLostError("a loss made by the test")
+
+compiled = torch.compile(lambda x: x * torch.tensor([1.0, 2.0], device="keel"))
+for _ in range(2):
+    assert compiled(torch.ones(2, device="keel")).tolist() == [1, 2]
+    with pytest.raises(torch.keel.DeviceLostError):
+        devices.get(0).gate.ask("test", lose)
+print("restored")
+"""
+    assert "restored" in python("-c", source).stdout

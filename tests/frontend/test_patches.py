@@ -13,8 +13,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torch_keel.runtime import interrupts
-
 
 def reloaded(value, zipped=True):
     file = io.BytesIO()
@@ -114,7 +112,6 @@ def test_an_exception_in_a_backward_hook_reaches_the_caller(kind):
 
 def test_ctrl_c_never_aborts_in_the_guard():
     x = torch.ones(1).to("keel").requires_grad_()
-    interrupts.install()
     for _ in range(50):
         with pytest.raises(KeyboardInterrupt):
             _thread.start_new_thread(lambda: (time.sleep(1e-3), _thread.interrupt_main()), ())

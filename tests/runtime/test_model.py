@@ -1,5 +1,7 @@
 """Random programs on a small device, against plain arrays. The rig checks every barrier meanwhile."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -7,10 +9,12 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
+from fake_driver import FAKE
 from rig import MiB, Rig
+from torch_keel.drivers.vulkan.backend import VULKAN
 from torch_keel.settings import settings as keel_settings
 
-pytestmark = pytest.mark.filterwarnings("ignore:keel.0")
+pytestmark = pytest.mark.filterwarnings("ignore:keel.\\d")
 picks = st.integers(0, 100)
 holds_some = precondition(lambda self: self.model)
 
@@ -18,7 +22,7 @@ holds_some = precondition(lambda self: self.model)
 class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.rig, self.model = Rig(3 * MiB, 5 * MiB, max_groups=50), {}
+        self.rig, self.model = Rig(3 * MiB, 5 * MiB, backend=self.backend, max_groups=50), {}
 
     def pick(self, number):
         return list(self.model)[number % len(self.model)]
@@ -50,6 +54,15 @@ class Machine(RuleBasedStateMachine):
 
     @holds_some
     @rule(number=picks)
+    def grow(self, number):
+        storage = self.pick(number)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            self.rig.device.resize(storage, storage.nbytes + 400)
+            self.rig.put(np.arange(100), storage, len(self.model[storage]))
+            self.model[storage] = np.append(self.model[storage], np.arange(100))
+
+    @holds_some
+    @rule(number=picks)
     def free(self, number):
         storage = self.pick(number)
         del self.model[storage]
@@ -73,9 +86,9 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def blocks_are_apart_and_within_budget(self):
+        stats = self.rig.device.memory_stats()
         spans = sorted((block.address, block.size) for storage in self.model for block in storage.blocks)
         assert all(a + size <= b for (a, size), (b, _) in zip(spans, spans[1:]))
-        stats = self.rig.device.memory_stats()
         assert stats["reserved"] <= 3 * MiB and stats["storages"] == len(self.model) + 1
 
     def teardown(self):
@@ -87,7 +100,9 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("recover", [False, True])
-def test_random_programs(monkeypatch, recover):
+@pytest.mark.parametrize("backend", [FAKE, VULKAN], ids=["fake", "vulkan"])
+def test_random_programs(monkeypatch, backend, recover):
+    Machine.backend = backend
     monkeypatch.setattr(keel_settings, "recover", recover)
     quick = {"max_examples": 12, "stateful_step_count": 60, "deadline": None, "derandomize": True, "database": None}
     run_state_machine_as_test(Machine, settings=settings(**quick, suppress_health_check=list(HealthCheck)))

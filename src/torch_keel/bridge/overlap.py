@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_keel.bridge import registry, tensors
 from torch_keel.plans.view import View
+from torch_keel.runtime.storage.leases import number_of
 
 SHARED = (
     "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
@@ -34,7 +35,7 @@ def bytes_of(tensor: Tensor) -> range:
 def share_storage(target: Tensor, other: Any) -> bool:
     if not isinstance(other, Tensor):
         return False
-    return (other.data_ptr() >> tensors.OFFSET_BITS) == (target.data_ptr() >> tensors.OFFSET_BITS)
+    return number_of(other.data_ptr()) == number_of(target.data_ptr())
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -75,10 +76,9 @@ def entangled(written: Sequence[Sequence[Tensor]], read: Sequence[Sequence[Tenso
 
     It can if a written tensor overlaps any tensor other than the very same view in its own row.
     """
-    shift = tensors.OFFSET_BITS
-    numbers = [x.data_ptr() >> shift for each in written for x in each]
+    numbers = [number_of(x.data_ptr()) for each in written for x in each]
     mine = set(numbers)
-    if len(mine) == len(numbers) and mine.isdisjoint([x.data_ptr() >> shift for each in read for x in each]):
+    if len(mine) == len(numbers) and mine.isdisjoint([number_of(x.data_ptr()) for each in read for x in each]):
         return False
     spans: dict[tuple[Any, ...], bool] = {}
     for writes, lists in ((False, read), (True, written)):

@@ -1,7 +1,4 @@
-"""PyTorch tensors over Keel's storages.
-
-A tensor's data pointer is not an address: its high bits are the storage's number, and its low bits a byte offset.
-"""
+"""PyTorch tensors over Keel's storages."""
 
 from __future__ import annotations
 
@@ -14,11 +11,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_keel.runtime import devices, errors
-from torch_keel.runtime.storage import Storage, by_number, new_number, tie
+from torch_keel.runtime.device import Device
+from torch_keel.runtime.storage import leases
+from torch_keel.runtime.storage.storage import Storage
 
 NAME = torch._C._get_privateuse1_backend_name()
-OFFSET_BITS = 38
-OFFSET_MASK = (1 << OFFSET_BITS) - 1
 
 errors.out_of_memory = torch.OutOfMemoryError
 PLAIN = frozenset((Tensor, torch.nn.Parameter))
@@ -62,6 +59,8 @@ def are_watched() -> bool:
 
 
 class _Seed(Tensor):
+    """A subclass may claim any device without memory, and its ``.data`` is then a plain tensor there."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
@@ -78,15 +77,15 @@ def _template(key: tuple[int, torch.dtype, bool]) -> Tensor:
 
 def lease(storage: Storage) -> torch.UntypedStorage:
     """PyTorch's handle for a storage, which is freed when the handle dies."""
-    device, number = storage.device, new_number()
-    handle = _construct(number << OFFSET_BITS, torch_device(device.index), storage.nbytes)
-    tie(storage, handle, number)
+    number = leases.new_number()
+    handle = _construct(leases.pointer_to(number), torch_device(storage.index), storage.nbytes)
+    leases.begin(storage, number, handle, devices.get(storage.index).gate.append)
     return handle  # type: ignore[no-any-return]
 
 
 def wrap(storage: Storage, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, offset: int = 0) -> Tensor:
     """The first tensor over a storage."""
-    key = (storage.device.index, dtype, _in_inference_mode())
+    key = (storage.index, dtype, _in_inference_mode())
     template = _templates.get(key)
     if template is None:
         template = _template(key)
@@ -107,19 +106,26 @@ def span(shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> int:
 
 
 def new_storage(nbytes: int, index: int) -> torch.UntypedStorage:
-    return lease(devices.get(index).allocate(nbytes))
+    handle = lease(storage := Storage(index, nbytes))
+    devices.get(index).place(storage)
+    return handle
 
 
 def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> Tensor:
-    return wrap(devices.get(index).allocate(span(shape, strides) * dtype.itemsize), shape, strides, dtype)
+    tensor = wrap(storage := Storage(index, span(shape, strides) * dtype.itemsize), shape, strides, dtype)
+    devices.get(index).place(storage)
+    return tensor
 
 
 def locate(tensor: Tensor) -> tuple[Storage, int]:
     """A tensor's storage, and the byte offset of its first element."""
     pointer = tensor.data_ptr()
-    storage = by_number.get(pointer >> OFFSET_BITS)
-    if storage is not None:
-        return storage, pointer & OFFSET_MASK
+    if storage := leases.find(pointer):
+        return storage, leases.offset_of(pointer)
     if tensor.numel():
         raise RuntimeError(f"a {tensor.device} tensor of shape {list(tensor.shape)} has no memory on a Keel device")
     return devices.get(tensor.device.index).nothing, 0
+
+
+def device_of(storage: Storage) -> Device:
+    return devices.get(storage.index)

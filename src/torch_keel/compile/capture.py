@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,13 +19,15 @@ from torch.utils._pytree import tree_leaves
 
 from torch_keel import lang as k
 from torch_keel.bridge import generators, tensors
+from torch_keel.bridge.keys import misalignment
 from torch_keel.compile.jobs import Job, jobs_of, mapped, shifted
 from torch_keel.ops.elementwise.definitions import DEFINITIONS
 from torch_keel.ops.elementwise.operands import is_numeric
-from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
+from torch_keel.runtime import shelter
+from torch_keel.runtime.calls import Call, Place, Resize, Run
 from torch_keel.runtime.device import Device
-from torch_keel.runtime.storage import Storage
+from torch_keel.runtime.storage.storage import Storage
 
 _NUMBERS = (int, float, complex)
 _PLAIN = (*_NUMBERS, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -61,7 +64,7 @@ class Capture:
             self.add_buffer(0)
             return x
         real, origin = tensors.locate(x)
-        storage = Storage(self.device, real.nbytes)
+        storage = Storage(self.device.index, real.nbytes)
         slot = self.add_buffer(tensors.span(x.shape, x.stride()) * x.itemsize, origin)
         if x.numel():
             self._slots[storage] = slot
@@ -85,12 +88,7 @@ class Capture:
         self._ops = [getattr(node.target, "_opname", "copy").strip("_")]
         try:
             self._admit(node, args, kwargs)
-            with self.device.lock, _disable_current_modes():
-                self.device.capture, generators.thread.stand_in = self._note, self._draw
-                try:
-                    result = node.target(*args, **kwargs)  # type: ignore[operator]
-                finally:
-                    self.device.capture = generators.thread.stand_in = None
+            result = shelter.call(nullcontext(), self._run, node, args, kwargs)  # or other code's ops would be captured
             if self._keys or self._hosted:
                 raise RuntimeError("the host works with a number that changes from call to call")
             if not all(self._is_stand_in(x) for x in tree_leaves(result) if isinstance(x, Tensor)):
@@ -98,6 +96,16 @@ class Capture:
         except Exception as error:  # if the op itself is at fault, it raises again when it is run eagerly
             raise NotCapturedError(node, str(error)) from None
         return result
+
+    def _run(self, node: Node, args: Any, kwargs: Any) -> Any:
+        self.device.gate.capture(self._note)
+        generators.thread.stand_in = self._draw
+        try:
+            with _disable_current_modes():
+                return node.target(*args, **kwargs)  # type: ignore[operator]
+        finally:
+            generators.thread.stand_in = None
+            self.device.gate.capture(None)
 
     def _admit(self, node: Node, args: Any, kwargs: Any) -> None:
         """Takes stand-ins and constants. An elementwise op may also have 0-dim CPU tensors, as late numbers."""
@@ -126,21 +134,25 @@ class Capture:
         self._keys[key] = self._late_number(None)
         return key
 
-    def _note(self, event: str | None, *args: Any) -> None:
-        if event == "run":
-            self._note_run(*args)
-        elif event == "place":
-            self._slots[args[0]] = self.add_buffer(args[0].nbytes)
-        elif event != "free" or args[0].nbytes:
+    def _note(self, call: Call | None) -> None:
+        if isinstance(call, Run):
+            self._note_run(call)
+        elif isinstance(call, Place):
+            self._slots[call.storage] = self.add_buffer(call.storage.nbytes)
+        elif isinstance(call, Resize) and not call.storage.nbytes and call.storage in self._slots:  # as `out=` does
+            call.storage.nbytes = self.sizes[self._slots[call.storage]] = call.nbytes
+        else:
             raise RuntimeError("it needs the host")
 
-    def _note_run(self, plan: Plan, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> None:
-        for storage in storages[plan.operands :]:
-            self._slots[storage] = self.add_buffer(storage.nbytes)
-        slots = [self._slots[each] if each.nbytes else self.add_buffer(0) for each in storages]
+    def _note_run(self, run: Run) -> None:
+        plan, late = run.routine.plan, run.numbers
+        slots = [self._slots[each] if each.nbytes else self.add_buffer(0) for each in run.storages[: plan.operands]]
+        slots += map(self.add_buffer, plan.allocations)
+        self._slots.update((run.storages[slot], slots[slot]) for slot in run.routine.kept)
+        offsets = [*run.offsets, *[0] * len(plan.allocations)]
         sources = {i: self._keys.pop(x) for i, x in enumerate(late) if type(x) is int and x in self._keys}
         sources, self._hosted = sources | self._hosted, {}
-        places = [(slot, at - self.origins[slot], self.origins[slot] & 15) for slot, at in zip(slots, offsets)]
+        places = [(slot, at - self.origins[slot], misalignment(self.origins[slot])) for slot, at in zip(slots, offsets)]
 
         def on_view(view: View) -> View:
             return shifted(view, *places[view.slot])
@@ -150,5 +162,4 @@ class Capture:
                 return k.Late(sources[number.source], number.kind, number.change)
             return number.change(late[number.source]) if number.change else late[number.source]
 
-        plan.check(late)
         self.jobs += jobs_of(plan, self._ops, lambda tree: mapped(tree, on_view, on_late))

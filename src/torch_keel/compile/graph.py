@@ -14,13 +14,14 @@ from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_keel.bridge.tensors import OFFSET_BITS, OFFSET_MASK
+from torch_keel.bridge import keys, tensors
 from torch_keel.compile import passes
 from torch_keel.compile.capture import Capture, NotCapturedError
 from torch_keel.compile.segment import Segment
 from torch_keel.runtime import devices
-from torch_keel.runtime.storage import by_number
+from torch_keel.runtime.storage import leases
 from torch_keel.settings import settings
 
 log = logging.getLogger("torch_keel.compile")
@@ -35,6 +36,15 @@ Values = dict[Node, Any]
 def _call(node: Node, values: Values) -> Any:
     find = values.__getitem__
     return node.target(*map_arg(node.args, find), **map_arg(node.kwargs, find))  # type: ignore[operator]
+
+
+def _is_on_keel(value: Any) -> bool:
+    return isinstance(value, Tensor) and tensors.is_ours(value)
+
+
+def _on_host(x: Tensor) -> Tensor:
+    with _disable_current_modes():  # this runs while PyTorch is tracing
+        return x.detach().cpu()
 
 
 def _described(value: Any) -> Any:
@@ -63,10 +73,10 @@ class _Stretch:
     def scan(self, inputs: list[Any]) -> tuple[Any, list[Any], list[int]]:
         """The key of the inputs' segment, and each one's storage and byte offset."""
         pointers = [x.data_ptr() if isinstance(x, Tensor) else 0 for x in inputs]
-        storages = [by_number.get(pointer >> OFFSET_BITS) for pointer in pointers]
-        offsets = [pointer & OFFSET_MASK for pointer in pointers]
+        storages = list(map(leases.by_number.get, map(leases.number_of, pointers)))
+        offsets = list(map(leases.offset_of, pointers))
         ours = list(itertools.compress(inputs, storages))
-        key = [self._layouts(ours), bytes([offset & 15 for offset in offsets]), devices.get(self.index)]
+        key = [self._layouts(ours), bytes(map(keys.misalignment, offsets)), devices.get(self.index)]
         key += (settings.fusion, settings.recover, torch._C._get_deterministic_algorithms())
         if len(ours) < len(inputs):
             key += [(i, _described(x)) for i, x in enumerate(inputs) if not storages[i]]
@@ -78,12 +88,14 @@ class _Stretch:
         """Dynamo's guards tell, ten times sooner than Python can, that the layouts are those of the last call."""
         count, guards, text = self._recent
         if count != len(ours) or not guards.check(*ours):
-            text = repr([(x.shape, x.stride(), x.dtype, x.is_conj(), x.is_neg()) for x in ours])
+            text = repr([(keys.layout_key(x), x.is_conj(), x.is_neg()) for x in ours])
             self._recent = len(ours), TensorGuards(*ours, dynamic_dims_sizes=None, dynamic_dims_strides=None), text
         return text
 
 
 class Graph:
+    """The forward or the backward pass of one compiled function."""
+
     def __init__(self, module: GraphModule, backward: bool) -> None:
         graph = torch.fx.Graph()
         graph.output(graph.graph_copy(module.graph, {}))
@@ -94,6 +106,8 @@ class Graph:
         self._nodes = passes.ordered(graph)
         self._inputs = [node for node in graph.nodes if node.op == "placeholder"]
         self._constants = {n: operator.attrgetter(n.target)(module) for n in graph.nodes if n.op == "get_attr"}
+        # The program has no name for these, so it could not load them again after a loss of the device.
+        self._host_copies = [(x, _on_host(x)) for x in self._constants.values() if _is_on_keel(x)]
         output = graph.output_node()
         self._outputs: Any = output.args[0]
         # The caller keeps these alive. Saved activations, by contrast, die with their last use here.
@@ -129,6 +143,9 @@ class Graph:
         return _Stretch(nodes, device, self._last_use, start + len(nodes)) if device else None
 
     def run(self, inputs: list[Any]) -> Any:
+        for constant, copy in self._host_copies:
+            if tensors.locate(constant)[0].spoiled:
+                constant.data.copy_(copy)
         values = dict(zip(self._inputs, inputs)) | self._constants
         inputs.clear()
         position, stretches = 0, self._stretches

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.lang.arguments import Table
-from torch_keel.plans.plan import Plan, Step
+from torch_keel.plans.plan import Plan
+from torch_keel.plans.steps import Step
 from torch_keel.plans.view import View
 
 Move = Callable[[Any], Any]
@@ -49,6 +50,8 @@ def shifted(view: View, slot: int, offset: int, misalignment: int = 0) -> View:
 
 @dataclass(eq=False)
 class Job:
+    """Launches that fusion and the memory plan treat as one."""
+
     ops: list[str]
     steps: list[Step]  # of some other plan
     move: Move  # from that plan's views and numbers to the graph's
@@ -58,8 +61,7 @@ class Job:
     def __post_init__(self) -> None:
         self.slots = {view.slot for step in self.steps for view in self.move(step.views)}
         self.writes = {view.slot for step in self.steps for view in self.move(step.written_views)}
-        read = [view for step in self.steps for view in step.views if view.slot in step.reads]
-        self.reads = {view.slot for view in self.move(read)}
+        self.reads = {view.slot for step in self.steps for view in self.move(step.read_views)}
 
     def moved(self, move: Move) -> Job:
         first = self.move

@@ -12,7 +12,8 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from torch_keel.bridge import derived, generators, tensors
+from torch_keel.bridge import generators, tensors
+from torch_keel.ops.foreach import ON_ONE_TENSOR
 
 aten = torch.ops.aten
 BY_ADDRESS = (aten.as_strided.default, aten.as_strided_copy.default, aten.as_strided_scatter.default)
@@ -81,16 +82,15 @@ def unroll_lists(graph: Graph) -> None:
         op = node.target
         if not (isinstance(op, OpOverload) and op._opname.startswith("_foreach_") and not op._schema.is_mutable):
             continue
-        kernel = derived.registered(op)
-        single = getattr(getattr(kernel, "planner", None), "args", None)
+        single = ON_ONE_TENSOR.get(op.name().removeprefix("aten::"))
         if not (single and on_keel(node) and all(user.target is operator.getitem for user in node.users)):
             continue
         for user in list(node.users):
             mine = [x[user.args[1]] if isinstance(x, list) else x for x in node.args]
-            given = list(zip(single[0]._schema.arguments, mine))
+            given = list(zip(single._schema.arguments, mine))
             named = {parameter.name: x for parameter, x in given if parameter.kwarg_only}
             with graph.inserting_before(node):
-                one = graph.call_function(single[0], tuple(mine[: len(mine) - len(named)]), named | dict(node.kwargs))
+                one = graph.call_function(single, tuple(mine[: len(mine) - len(named)]), named | dict(node.kwargs))
             one.meta["val"] = user.meta["val"]
             user.replace_all_uses_with(one)
             graph.erase_node(user)

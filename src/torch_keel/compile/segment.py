@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import logging
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -22,10 +21,11 @@ from torch_keel.compile.capture import Capture
 from torch_keel.compile.fusion import fuse
 from torch_keel.compile.jobs import Job, mapped, shifted
 from torch_keel.compile.mutations import in_place
-from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
-from torch_keel.runtime.storage import Storage
+from torch_keel.runtime.launch.routine import Routine
+from torch_keel.runtime.storage.storage import Storage
 from torch_keel.settings import settings
+from torch_keel.warn import warn
 
 log = logging.getLogger("torch_keel.compile")
 _MOST_NAMED = 8  # ops, in a launch's name
@@ -34,7 +34,9 @@ Recipe = Callable[[list[Any]], Any]  # gives a result, from the tensors that hol
 
 
 class _Part(NamedTuple):
-    plan: Plan
+    """A routine, and the buffers that it takes, that it makes, and that die with it."""
+
+    routine: Routine
     operands: list[int]  # buffers
     results: list[tuple[int, Callable[[Storage], Tensor]]]
     spent: list[int]
@@ -49,7 +51,7 @@ def _fused(capture: Capture, jobs: list[Job], kept: Collection[int], mortal: Col
     try:
         return fuse(capture, jobs, kept, mortal)
     except (k.UnsupportedError, k.KernelError) as error:  # each op's own kernel has been traced, so those will do
-        warnings.warn(f"torch.compile: Keel runs a graph without fusion, since {error}", stacklevel=1)
+        warn(f"torch.compile: Keel runs a graph without fusion, since {error}")
         return jobs
 
 
@@ -68,6 +70,8 @@ def _another_view(slot: int, offset: int, layout: Any, is_view: bool, holders: l
 
 
 class Segment:
+    """Its parts run one after another, and recipes then make the results from the buffers."""
+
     def __init__(self, capture: Capture, results: list[Any], mortal: Collection[int]) -> None:
         self._device, self._inputs, self._late = capture.device, len(capture.inputs), capture.late
         self._keys = capture.late.count(None)
@@ -91,7 +95,7 @@ class Segment:
             self._describe(capture)
 
     def _describe(self, capture: Capture) -> None:
-        steps = [step for part in self._parts for step in part.plan.steps]
+        steps = [step for part in self._parts for step in part.routine.plan.steps]
         eager = sum(len(job.steps) for job in capture.jobs)
         lines = "".join(f"\n  {step.op} ({step.program.name})" for step in steps)
         log.info("%d launches in place of %d, in %d plans:%s", len(steps), eager, len(self._parts), lines)
@@ -115,7 +119,7 @@ class Segment:
         holder, nbytes = self._holders.get(slot), capture.sizes[slot]
         shape, strides, dtype = ((nbytes,), (1,), torch.uint8) if holder is None else _layout(holder)
         if tensors.span(shape, strides) * dtype.itemsize == nbytes:
-            return maker(shape, strides, dtype, self._device.index)
+            return maker(shape, strides, dtype, self._device)
         offset = 0 if holder is None else int(holder.storage_offset())
         return functools.partial(tensors.wrap, shape=shape, strides=strides, dtype=dtype, offset=offset)
 
@@ -137,9 +141,7 @@ class Segment:
         for job in jobs:
             mine = set().union(*(origins.get(slot, ()) for slot in job.reads))
             for original in job.steps:
-                step = original.moved(plan, lambda tree: mapped(job.move(tree), on_view))
-                step.op = _name(job)
-                plan.add(step)
+                step = plan.adopt(original, mapped(job.move(original.leaves), on_view), _name(job))
                 if step.program.faults:
                     mine.add(step)
             for slot in job.writes:
@@ -148,7 +150,8 @@ class Segment:
                 plan.overwrote(on_view(output))
         plan.origins = {places[slot][0]: origins.get(slot, set()) for slot in (*operands, *layout.results)}
         results = [(slot, self._maker(capture, slot)) for slot in layout.results]
-        return _Part(plan, operands, results, [slot for slot in operands if lives.last[slot] < layout.jobs.stop])
+        spent = [slot for slot in operands if lives.last[slot] < layout.jobs.stop]
+        return _Part(self._device.routine(plan), operands, results, spent)
 
     def is_entangled(self, storages: list[Any], offsets: list[int], by_address: bool) -> bool:
         """Whether an input that is written overlaps another. The plans take inputs to be separate buffers."""
@@ -173,11 +176,12 @@ class Segment:
         holders += [None] * more
         storages += [None] * more
         offsets += [0] * more
-        for plan, operands, results, spent in self._parts:
-            mine = [storages[slot] for slot in operands]
-            device.run(plan, mine, [offsets[slot] for slot in operands], late)
-            for (slot, make), storage in zip(results, mine[len(operands) :]):
+        for routine, operands, results, spent in self._parts:
+            given = [storages[slot] for slot in operands], [offsets[slot] for slot in operands]
+            run = routine.run(device.index, *given, late)
+            for (slot, make), storage in zip(results, run.storages[len(operands) :]):
                 storages[slot], holders[slot] = storage, make(storage)
+            device.run(run)
             for slot in spent:
                 holders[slot] = None
         return [recipe(holders) for recipe in self._recipes]

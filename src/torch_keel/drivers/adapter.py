@@ -9,6 +9,8 @@ KINDS = ("discrete", "integrated", "virtual", "other", "software")  # best first
 
 @dataclass(frozen=True)
 class Adapter:
+    """A device as its driver describes it, before it is opened."""
+
     position: int  # in the loader's list
     name: str
     kind: str

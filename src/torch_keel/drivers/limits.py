@@ -19,6 +19,8 @@ _OTHER_SPEEDS = (16, 1e-8, 2e-10)
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes and times within which the runtime keeps one device."""
+
     target: Target
     max_groups: int  # on each axis
     largest_slab: int

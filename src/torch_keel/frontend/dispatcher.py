@@ -8,12 +8,12 @@ import torch
 from torch._C._dynamo import eval_frame
 
 # A Library takes its kernels away when it is collected.
-_libraries: list[torch.library.Library] = []
+libraries: list[torch.library.Library] = []
 
 
 def _library(namespace: str) -> torch.library.Library:
-    _libraries.append(torch.library.Library(namespace, "IMPL"))
-    return _libraries[-1]
+    libraries.append(torch.library.Library(namespace, "IMPL"))
+    return libraries[-1]
 
 
 def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,12 +1,12 @@
 """The device guard and hooks that PyTorch's C++ core asks of every device.
 
-C++ looks up the guard's ``type_`` and calls it from ``noexcept`` code, so any exception there aborts the process. Two
-would arise with an ordinary Python method:
+PyTorch asks the guard for its device type around most ops, from ``noexcept`` code: C++ looks up ``type_`` and then
+calls it, and an exception in either step aborts the process. With an ordinary Python method there would be two:
 
-- The exception of a failed backward hook is still pending when the autograd engine unwinds. The look-up sets it aside,
-  and `raise_set_aside` raises it once the engine has returned.
-- ``KeyboardInterrupt`` can land on any bytecode, and between the look-up and the call. So both are put together from C
-  callables, and Ctrl-C is held back in between.
+- A hook that fails in the backward pass leaves its exception pending while C++ unwinds, and Python refuses to return
+  from any call while one is. So the look-up sets it aside, for `raise_set_aside` to raise afterwards.
+- A signal's handler or a trace function can raise at any bytecode. So the look-up and the call are put together from C
+  callables, and run no bytecode. C++ itself runs handlers between the two, and `is_answering` makes those wait.
 """
 
 import ctypes
@@ -15,11 +15,10 @@ import operator
 import threading
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 
-from torch_keel.runtime import devices, interrupts
+from torch_keel.runtime import devices
 
 _Exception = ctypes.c_void_p * 3  # type, value and traceback, as PyErr_Fetch hands them over
 _NONE_PENDING = bytes(_Exception())
@@ -49,6 +48,10 @@ def _look_up_without_bytecode() -> Callable[[object], object]:
     return partial(next, map(operator.itemgetter(-1), steps))
 
 
+def is_answering() -> bool:
+    return bool(_answers)
+
+
 def raise_set_aside() -> None:
     """Raises the exception that the guard took from this thread, if there is one."""
     for fetched, thread in _set_aside.copy().items():
@@ -58,10 +61,14 @@ def raise_set_aside() -> None:
 
 
 class _Guard(torch._C._acc.DeviceGuard):
+    """C++ asks it for nothing but the device type."""
+
     type_ = property(_look_up_without_bytecode())  # type: ignore[assignment]
 
 
 class _Hooks(torch._C._acc.PrivateUse1Hooks):
+    """What ``torch.accelerator`` and the autograd engine ask about the device as a whole."""
+
     def is_available(self) -> bool:
         return devices.count() > 0
 
@@ -73,6 +80,5 @@ class _Hooks(torch._C._acc.PrivateUse1Hooks):
 
 
 def install() -> None:
-    interrupts.locks.append(SimpleNamespace(_is_owned=lambda: bool(_answers)))
     torch._C._acc.register_python_privateuseone_hook(_Hooks())
     torch._C._acc.register_python_privateuseone_device_guard(_Guard())

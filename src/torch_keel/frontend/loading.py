@@ -6,28 +6,29 @@ import torch
 
 from torch_keel import ops
 from torch_keel.bridge import registry
-from torch_keel.frontend import dispatcher
-from torch_keel.runtime import interrupts
+from torch_keel.frontend import dispatcher, shutdown, signals
+from torch_keel.runtime import shelter
 
 _lock = threading.RLock()
-_loaded = False
+_watches_signals = _loaded = False
 
 
 @dispatcher.untraced
 def load_ops() -> None:
     """No tensor can be made on the device without a kernel, so none exists before this has run."""
-    global _loaded
-    if _loaded:
-        return
-    interrupts.install()
-    interrupts.locks.append(_lock)  # an import that Ctrl-C cut short would register its ops twice
-    try:
-        with _lock, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            if not _loaded:
-                ops.import_all()
-                dispatcher.implement(registry.OPS, "PrivateUse1")
-                dispatcher.implement(registry.AUTOGRAD_OPS, "AutogradPrivateUse1")
-                _loaded = True
-    finally:
-        interrupts.locks.remove(_lock)
-    interrupts.deliver()
+    if not _loaded:
+        shelter.call(_lock, _load)  # an import that an exception cut short would register its ops twice
+
+
+def _load() -> None:
+    global _loaded, _watches_signals
+    if not _watches_signals:
+        _watches_signals = True
+        signals.install()
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        if not _loaded:
+            ops.import_all()
+            dispatcher.implement(registry.OPS, "PrivateUse1")
+            dispatcher.implement(registry.AUTOGRAD_OPS, "AutogradPrivateUse1")
+            shutdown.install()
+            _loaded = True

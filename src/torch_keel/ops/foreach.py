@@ -31,6 +31,8 @@ _NAMES = (
 ).split()
 _ALIASES = {"maximum": "clamp_min", "minimum": "clamp_max"}  # these take numbers too
 
+ON_ONE_TENSOR: dict[str, OpOverload] = {}  # by a foreach op's name, the elementwise op that it applies
+
 
 def _register(name: str, planner: Any, late: Sequence[Any] = (), suits: Callable[..., bool] | None = None) -> None:
     """Registers an op on lists that runs as one plan.
@@ -43,7 +45,6 @@ def _register(name: str, planner: Any, late: Sequence[Any] = (), suits: Callable
     read = [i for i, each in enumerate(schema.arguments) if i and str(each.type) == "List[Tensor]"]
     lone = [i for i, each in enumerate(schema.arguments) if str(each.type) == "Tensor"]
 
-    @functools.wraps(together)
     def kernel(*args: Any, **kwargs: Any) -> Any:
         first = args[lists[0]]
         fits = first and all(len(args[i]) == len(first) for i in lists) and not any(args[i].dim() for i in lone)
@@ -62,6 +63,8 @@ def _register(name: str, planner: Any, late: Sequence[Any] = (), suits: Callable
         return results
 
     registry.register(name, kernel)
+    if isinstance(planner, functools.partial):
+        ON_ONE_TENSOR[name] = planner.args[0]
 
 
 def _plan(op: OpOverload, plan: Plan, /, *args: Any, **kwargs: Any) -> list[View] | None:

@@ -1,114 +1,116 @@
-"""Holds calls back, in order, behind a kernel that is still compiling.
+"""Calls that have been accepted but not yet performed, in the order in which they were made.
 
-The program goes on meanwhile, so the kernels of a whole step compile side by side. A call waits here only if it is
-sure to succeed, but for the driver: its numbers are good, its operands exist, and memory is plentiful.
+An op joins the backlog with one `append`, which no exception can cut short and no other code can come between. The
+calls are performed some dozens at a time, and wait longer behind a kernel that is still compiling. The program goes on
+meanwhile, so the kernels of a whole step compile side by side.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
-from torch_keel.plans.plan import Plan
-from torch_keel.plans.programs import Programs
-from torch_keel.runtime import interrupts
+from torch_keel.drivers.errors import DriverError
+from torch_keel.runtime import shelter
+from torch_keel.runtime.calls import Call, Free, Run, Write, made_by, name_of, needed_by, written_by
 from torch_keel.runtime.connection import Connection
-from torch_keel.runtime.errors import DeviceLostError, DeviceUnavailableError
-from torch_keel.runtime.storage import Cause, Storage
+from torch_keel.runtime.errors import Interruption, Refusal
+from torch_keel.runtime.recovery.supervisor import Supervisor
+from torch_keel.runtime.storage import leases
+from torch_keel.runtime.storage.leases import Lease
 
-
-class Call(NamedTuple):
-    name: str
-    action: Callable[..., Any]
-    args: tuple[Any, ...]
-    event: str | None  # as the journal has it. A call with none cannot wait
-
-
-def _touched(call: Call) -> tuple[Sequence[Storage], Sequence[Storage], Sequence[Storage]]:
-    """The storages that a call needs, those that it makes and keeps, and those that it writes."""
-    if call.event != "run":
-        one = call.args[:1]
-        return (one, (), one) if call.event == "write" else ((), one, one) if call.event == "place" else ((), (), ())
-    plan, storages = call.args[:2]
-    made = [storages[slot] for slot in range(plan.operands, len(storages)) if slot not in plan.scratch]
-    written = [storages[slot] for slot in plan.writes if slot < plan.operands]
-    return storages[: plan.operands], made, written + made
+_WAIT_SECONDS = 0.05
 
 
 class Backlog:
-    def __init__(
-        self, programs: Programs, perform: Callable[..., Any], spoil: Callable[[Sequence[Storage], Cause], None]
-    ) -> None:
-        self._programs, self._perform, self._spoil = programs, perform, spoil
-        self._calls: deque[Call] = deque()
-        self._performing = False
-        self._room = 0  # the bytes that waiting calls may still take
-        self.promised: set[Storage] = set()  # these get their memory when their call's turn comes
-        self.busy = False
+    """Any thread may append to `calls`. A lease there stands for the freeing of its storage."""
 
-    def open_for(self, plan: Plan, link: Connection) -> None:
-        """Starts to compile what the plan lacks. If that is anything, calls wait here from now on."""
-        if self._programs.start([step.program for step in plan.steps], link.driver) and not self.busy:
-            self._room = (link.memory.budget("device") - link.memory.allocated) // 2
-            self.busy = True
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self.calls: deque[Call | Lease] = deque()
 
-    def add(self, call: Call) -> bool:
-        """False if the call cannot wait: the caller makes it, after `advance(wait=True)`."""
-        if call.event == "free":
-            self._room += call.args[0].nbytes * (call.args[0] in self.promised)
-            self._calls.append(call)
-            return True
-        if call.event is None or self._performing:
-            return False
-        needed, made, _ = _touched(call)
-        if not all(each.blocks or not each.nbytes or each in self.promised for each in needed):
-            return False
-        taken = most = sum(each.nbytes for each in made)
-        if call.event == "run":
-            plan, _, _, late = call.args
-            plan.check(late)
-            most = sum(plan.allocations)
-        elif call.event == "write":
-            taken = most = len(call.args[-1])
-        if most > self._room:
-            return False
-        self._room -= taken
-        self.promised.update(made)
-        self._calls.append(call)
+    def work(self, wait: bool) -> bool:
+        """Performs the calls that are here now. Unless it is to wait, it stops at one that is compiling: False."""
+        left = len(self.calls)
+        while left := self._hurry(left):
+            call = self.calls[0]
+            if isinstance(call, Run) and not self._is_ready(call, wait):
+                return False
+            self._perform_first()
+            left -= 1
         return True
 
-    def advance(self, wait: bool) -> None:
-        """Makes the calls whose kernels are ready, or waits and makes them all."""
-        if self._performing:  # a finalizer of the user's has called an op
-            return
-        while self._calls and (wait or self._is_ready(self._calls[0])):
-            self._make_next()
-            interrupts.deliver()
-        if not self._calls:
-            self.clear()
-
-    def _is_ready(self, call: Call) -> bool:
-        return call.event != "run" or self._programs.are_ready(step.program for step in call.args[0].steps)
-
-    def _make_next(self) -> None:
-        call = self._calls.popleft()
-        needed, made, written = _touched(call)
-        self._performing = True
+    def _hurry(self, left: int) -> int:
+        """Takes frees and shortcuts, nearly all of a warm program's calls, up to the first that is neither."""
+        connection, calls = self._supervisor.unwatched, self.calls
+        if connection is None:
+            return left
+        generation, free, end = connection.launcher.generation, connection.allocator.free, leases.end
         try:
-            self._perform(*call)
-        except (DeviceLostError, DeviceUnavailableError):
-            if self.busy:  # unless the loss took everything
-                self._calls.appendleft(call)
-            raise
-        except Exception as error:  # its caller has gone, so it is raised when a result is read
-            earlier = next((each.spoiled for each in needed if each.spoiled), None)
-            self._spoil(written, earlier or (type(error), str(error)))
-        finally:
-            self._performing = False
-        self.promised.difference_update(made)
+            while left:
+                call = calls[0]
+                if type(call) is Lease:
+                    calls.popleft()
+                    if storage := end(call):
+                        free(storage)
+                elif type(call) is Run and (routine := call.routine).generation == generation:
+                    if not (routine.shortcut and routine.shortcut(call)):
+                        break
+                    calls.popleft()
+                else:
+                    break
+                left -= 1
+        except DriverError as error:  # the call stays, and fails in its turn if its operands are lost
+            assert isinstance(call, Run)
+            self._supervisor.lose(name_of(call), error)
+        return left
 
-    def clear(self) -> None:
-        self._calls.clear()
-        self.promised.clear()
-        self.busy = False
+    def start_compiling(self, run: Run) -> None:
+        if connection := self._supervisor.connection:
+            self._supervisor.pipelines.start(run.routine.pipelines, connection.driver)
+
+    def _is_ready(self, run: Run, wait: bool) -> bool:
+        while not self._supervisor.pipelines.are_ready(run.routine.pipelines, _WAIT_SECONDS * wait):
+            if not wait:
+                return False
+            if shelter.is_awaited():
+                raise Interruption
+        return True
+
+    def _perform_first(self) -> None:
+        """The call stays in its place until it is over, so that `abandon` can find one that was cut short."""
+        call = self.calls[0]
+        if isinstance(call, Lease):
+            self.calls.popleft()
+            if (storage := leases.end(call)) is None:
+                return
+            self.calls.appendleft(call := Free(storage))
+        try:
+            self._supervisor.perform(call)
+        except Refusal as refusal:  # its caller has gone, so the error is raised when a result is read
+            error = refusal.error
+            inherited = next((each.spoiled for each in needed_by(call) if each.spoiled), None)
+            try:
+                self._supervisor.fail(call, inherited or (type(error), str(error)))  # type: ignore[arg-type]
+            finally:
+                self.calls.popleft()
+            if not self._supervisor.connection:
+                raise
+        else:
+            self.calls.popleft()
+
+    def abandon(self, error: BaseException) -> None:
+        """Gives the device up, with the call that may have been cut short."""
+        cause = self._supervisor.abandon(error)
+        if self.calls and not isinstance(first := self.calls[0], Lease):
+            self.calls.popleft()
+            self._supervisor.spoil(written_by(first), cause)
+
+    def room(self, connection: Connection) -> int:
+        """The bytes that more calls may take and still be sure of them, however long those before them wait."""
+        calls, allocator = list(self.calls), connection.allocator
+        dead = {leases.by_number.get(getattr(each, "number", 0)) for each in calls if isinstance(each, Lease)}
+        dead |= {each.storage for each in calls if isinstance(each, Free)}
+        made = [storage for each in calls if not isinstance(each, Lease) for storage in made_by(each)]
+        taken = sum(each.nbytes for each in made if each not in dead)
+        taken += sum(len(each.data) for each in calls if isinstance(each, Write))
+        return (allocator.budget("device") - allocator.allocated) // 2 - taken

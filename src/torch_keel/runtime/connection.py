@@ -2,85 +2,128 @@
 
 from __future__ import annotations
 
-import ctypes
-import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
+from torch_keel.drivers.interface import Driver
 from torch_keel.drivers.limits import Limits
-from torch_keel.drivers.vulkan.driver import Driver
-from torch_keel.plans.plan import Plan
-from torch_keel.plans.programs import Programs
-from torch_keel.runtime import transfers
-from torch_keel.runtime.allocator import Memory
-from torch_keel.runtime.faults import Faults
-from torch_keel.runtime.journal import Journal
-from torch_keel.runtime.launcher import Launcher, revive
-from torch_keel.runtime.pace import Pace
-from torch_keel.runtime.replay import Replayer
-from torch_keel.runtime.storage import Storage
-from torch_keel.runtime.stream import Stream
-from torch_keel.runtime.transfers import Range
+from torch_keel.runtime.calls import Call, Free, Place, Resize, Run, Write
+from torch_keel.runtime.errors import Refusal
+from torch_keel.runtime.launch import shortcut
+from torch_keel.runtime.launch.arguments import base_of
+from torch_keel.runtime.launch.launcher import Launcher
+from torch_keel.runtime.launch.pipelines import Pipelines
+from torch_keel.runtime.launch.replay import Replayer
+from torch_keel.runtime.memory.allocator import Allocator, NoRoomError
+from torch_keel.runtime.storage.storage import Storage
+from torch_keel.runtime.stream import transfers
+from torch_keel.runtime.stream.faults import Faults
+from torch_keel.runtime.stream.stream import Stream
+from torch_keel.runtime.stream.transfers import Range
 
 
 class Connection:
-    """Its methods `place`, `free`, `run` and `write` are the events that a journal repeats."""
+    """Performs calls on an open driver."""
 
     def __init__(
-        self, driver: Driver, limits: Limits, programs: Programs, faults: Faults, counts: Counter[str]
+        self, driver: Driver, limits: Limits, pipelines: Pipelines, faults: Faults, counts: Counter[str]
     ) -> None:
         self.driver, self._faults = driver, faults
-        self.stream = Stream(driver, limits, Pace(limits), faults, counts)
-        self.memory = Memory(driver, self.stream, limits, counts)
-        self.launcher = Launcher(driver, self.stream, self.memory, programs, limits)
-        self._replayer = Replayer(driver, self.stream, self.launcher)
-        self.place, self.free = self.memory.place, self.memory.free
+        self.stream = Stream(driver, limits, faults, counts)
+        self.allocator = Allocator(driver, self.stream, limits, counts)
+        self.launcher = Launcher(driver, self.stream, self.allocator, pipelines, limits)
+        self._replayer = Replayer(driver, self.stream, self.launcher, limits)
 
-    def run(self, plan: Plan, storages: list[Storage], offsets: list[int], late: Sequence[Any]) -> None:
+    def perform(self, call: Call) -> None:
+        if isinstance(call, Run):
+            self.run(call)
+        elif isinstance(call, Place):
+            self.allocator.place(call.storage)
+        elif isinstance(call, Free):
+            self.allocator.free(call.storage)
+            self._faults.gone.discard(call.storage)
+        elif isinstance(call, Write):
+            self.upload(Range.of(call.storage, call.offset, call.data))
+        else:
+            self._resize(call)
+
+    def run(self, run: Run) -> None:
+        """By the quickest way that is open: a shortcut, a replay, or the launcher."""
+        routine, plan, launcher = run.routine, run.routine.plan, self.launcher
+        if routine.generation == launcher.generation and routine.shortcut and routine.shortcut(run):
+            return
+        storages = list(run.storages)
+        for slot in plan.scratch:
+            storages[slot] = Storage(-1, plan.allocations[slot - plan.operands])
         made = storages[plan.operands :]
         try:
+            self._require_operands(run)
             for storage in made:
-                self.place(storage, storages)
-            (self._replayer if plan.indirect else self.launcher).run(plan, storages, offsets, late)
-        except BaseException:
+                self.allocator.place(storage, storages)
+            if routine.launches:
+                self._record(run, storages)
+        except (Refusal, NoRoomError):
             for storage in made:
-                self.free(storage)
+                self.allocator.free(storage)
             raise
         for slot in plan.scratch:
-            self.free(storages[slot])
+            self.allocator.free(storages[slot])
+        routine.runs += 1
+        if routine.runs >= shortcut.HOT_RUNS and not (routine.shortcut or plan.indirect) and launcher.profile is None:
+            routine.shortcut = shortcut.write(routine, self.stream, self.allocator) if routine.launches else None
+
+    def _record(self, run: Run, storages: Sequence[Storage]) -> None:
+        routine, launcher = run.routine, self.launcher
+        plain = launcher.prepare(routine, storages)
+        if routine.generation != launcher.generation:
+            routine.generation, routine.shortcut, routine.recording = launcher.generation, None, None
+        bases = list(map(base_of, storages))
+        for slot, offset in enumerate(run.offsets):
+            bases[slot] += offset
+        replays = routine.plan.indirect and plain and launcher.profile is None and self._replayer.is_ready(routine)
+        with launcher.running(run, storages):
+            if replays:
+                routine.seconds = self._replayer.replay(run, storages, bases)
+            else:
+                routine.seconds = sum([launcher.launch(run, each, storages, bases, plain) for each in routine.launches])
+
+    def _require_operands(self, run: Run) -> None:
+        plan = run.routine.plan
+        absent = [slot for slot in range(plan.operands) if not run.storages[slot].blocks]
+        whole = {slot for slot in absent if plan.overwritten.get(slot) == run.storages[slot].nbytes} - plan.reads
+        # Those that it overwrites come last: a storage must not be given memory for a run that is then refused.
+        for slot in sorted(absent, key=whole.__contains__):
+            if slot in plan.reads or slot in plan.writes:
+                self._require(run.storages[slot], slot in whole, plan.name)
+
+    def _require(self, storage: Storage, is_overwritten: bool, name: str) -> None:
+        """A storage whose memory is gone can be written whole, and nothing else."""
+        if storage.blocks:
+            return
+        if storage.nbytes and not is_overwritten:
+            kind, cause = storage.spoiled or (RuntimeError, "Its storage was resized to nothing.")
+            raise Refusal(kind(f"{name}: a tensor's memory is gone. {cause}"))
+        self.allocator.place(storage)
+        self._faults.gone.discard(storage)
 
     def upload(self, what: Range) -> None:
-        revive(self.memory, what.storage, what.nbytes == what.storage.nbytes, "copy_")
+        self._require(what.storage, what.nbytes == what.storage.nbytes, "copy_")
         transfers.upload(self.stream, what)
 
-    def write(self, storage: Storage, offset: int, data: Any) -> None:
-        self.upload(Range(storage, offset, ctypes.addressof(data), len(data)))
+    def download(self, what: Range) -> None:
+        self._require(what.storage, False, "copy_")
+        if not transfers.read_in_place(self.stream, what):
+            transfers.download(self.stream, [what], interruptible=True)
 
-    def snapshot(self) -> Journal:
-        self.stream.synchronize()
-        started = time.perf_counter()
-        copies = [(storage, (ctypes.c_char * storage.nbytes)(), storage.spoiled) for storage in self.memory.storages()]
-        transfers.download(self.stream, (Range(each, 0, ctypes.addressof(data), len(data)) for each, data, _ in copies))
-        self.stream.journal_position = self.stream.batch.journal_position = 0
-        return Journal(copies, time.perf_counter() - started)
-
-    def restore(self, device: Any, journal: Journal, suspect: int, caution: float) -> None:
-        """Repeats the journal on a new device. From event `suspect` on, submissions are cut smaller."""
-        stream = self.stream
-        stream.hurry = False
-        for storage, data, _ in journal.snapshot:
-            self.place(storage)
-            self.write(storage, 0, data)
-        stream.synchronize()
-        for storage, _, cause in journal.snapshot:
-            self._faults.spoil(storage, cause)
-        for position, name, args in journal.calls(device):
-            if position >= suspect and stream.pace.caution != caution:
-                stream.submit()
-                stream.pace.caution = caution
-                stream.new_era()
-            stream.journal_position = position
-            getattr(self, name)(*args)
-        stream.synchronize()
-        stream.hurry, stream.pace.caution = True, 1.0
+    def _resize(self, call: Resize) -> None:
+        storage, allocator = call.storage, self.allocator
+        if not call.nbytes:
+            allocator.free(storage)
+            self._faults.gone.add(storage)
+        elif call.nbytes > storage.nbytes or not storage.blocks:
+            larger = Storage(storage.index, max(call.nbytes, storage.nbytes))
+            allocator.place(larger, [storage])
+            if storage.blocks:
+                transfers.between(self.stream, storage, larger, storage.nbytes)
+            allocator.hand_over(larger, storage)
+            self._faults.gone.discard(storage)

@@ -7,19 +7,18 @@ import functools
 import os
 import sys
 import threading
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn
 
 from torch_keel.drivers.adapter import KINDS, Adapter
 from torch_keel.drivers.errors import DriverError
 from torch_keel.drivers.limits import Limits, limits_of
-from torch_keel.drivers.vulkan import instance
-from torch_keel.runtime import interrupts
+from torch_keel.drivers.vulkan.backend import VULKAN
+from torch_keel.runtime import shelter
 from torch_keel.runtime.device import Device
 from torch_keel.runtime.errors import DeviceUnavailableError
 from torch_keel.settings import settings
+from torch_keel.warn import warn
 
 _REMEDIES = {
     "win32": "Install your GPU maker's current driver, which includes Vulkan.",
@@ -36,12 +35,14 @@ _FORKED = (
 
 
 class _Current(threading.local):
+    """The device that a bare "keel" means on each thread."""
+
     index = 0
 
 
 _current = _Current()
 _opened: dict[int, Device] = {}
-_opening = threading.Lock()
+_opening = threading.RLock()
 _forked = False
 
 
@@ -57,7 +58,7 @@ configure: Callable[[Adapter], tuple[Adapter, Limits]] = _as_found  # tests run 
 @functools.cache
 def _found() -> tuple[list[Adapter], str]:
     try:
-        return instance.survey(), "the Vulkan loader lists no device"
+        return VULKAN.survey(), "the Vulkan loader lists no device"
     except DriverError as error:
         return [], str(error)
 
@@ -125,14 +126,17 @@ def _open(index: int) -> Device:
     if _forked:
         raise RuntimeError(_FORKED)
     _check(index)
-    with _opening:
-        if index in _opened:
-            return _opened[index]
-        adapter = adapters()[index]
-        device = _opened[index] = Device(index, *configure(adapter))
-    if adapter.kind == "software" and len(_opened) == 1:
-        warnings.warn(f"Keel is using a software driver, {adapter.name}: it runs on the CPU, slowly.", stacklevel=2)
+    is_first = not _opened
+    device = shelter.call(_opening, _open_once, index)
+    if device.adapter.kind == "software" and is_first:
+        warn(f"Keel is using a software driver, {device.adapter.name}: it runs on the CPU, slowly.")
     return device
+
+
+def _open_once(index: int) -> Device:
+    if index not in _opened:
+        _opened[index] = Device(index, *configure(adapters()[index]), VULKAN)
+    return _opened[index]
 
 
 def opened() -> list[Device]:
@@ -152,22 +156,11 @@ def in_bad_fork() -> bool:
     return _forked
 
 
-class _Refusal:
-    """Takes the place of a device's lock in a forked child, where the driver's threads do not exist."""
-
-    def __enter__(self) -> NoReturn:
-        raise RuntimeError(_FORKED)
-
-    def __exit__(self, *_: object) -> None:
-        return None
-
-
 def _after_fork() -> None:
     global _forked, _opening
-    _forked, _opening = bool(_opened), threading.Lock()
-    interrupts.locks.clear()
+    _forked, _opening = bool(_opened), threading.RLock()
     for device in _opened.values():
-        device.lock = _Refusal()
+        device.gate.shut(_FORKED)  # the driver's threads do not exist here
 
 
 @atexit.register

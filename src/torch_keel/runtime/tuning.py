@@ -6,18 +6,21 @@ import json
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
-from torch_keel.plans.plan import Plan
+from torch_keel.drivers.adapter import Adapter
+from torch_keel.plans.plan import Build, Plan, V
 from torch_keel.runtime import disk_cache
-from torch_keel.runtime.allocator import NoRoomError
+from torch_keel.runtime.calls import Free, Place, Run
 from torch_keel.runtime.connection import Connection
-from torch_keel.runtime.storage import Storage
+from torch_keel.runtime.gate import Gate
+from torch_keel.runtime.launch.routine import Routine
+from torch_keel.runtime.memory.allocator import NoRoomError
+from torch_keel.runtime.recovery.supervisor import Supervisor
+from torch_keel.runtime.storage.leases import MOST_BYTES
+from torch_keel.runtime.storage.storage import Storage
 from torch_keel.settings import settings
-
-if TYPE_CHECKING:
-    from torch_keel.runtime.device import Device
 
 _log = logging.getLogger("torch_keel.tuning")
 _MOST_REMEMBERED = 20_000
@@ -34,8 +37,10 @@ def _size_class(size: int) -> int:
 
 
 class Tuner:
-    def __init__(self, device: Device) -> None:
-        self._device, self._file = device, f"tuning-{device.adapter.cache_key}.json"
+    """A plan's advisor: see `plans.plan.Advisor`."""
+
+    def __init__(self, gate: Gate, supervisor: Supervisor, adapter: Adapter) -> None:
+        self._gate, self._supervisor, self._file = gate, supervisor, f"tuning-{adapter.cache_key}.json"
         self._known: dict[str, str] | None = None
         self._unsaved = False
         self._allowance, self._since = _SECONDS_A_MINUTE, time.monotonic()
@@ -48,9 +53,14 @@ class Tuner:
             merged = list((self._stored() | self._known).items())[-_MOST_REMEMBERED:]
             disk_cache.write(self._file, json.dumps(dict(merged)).encode())
 
-    def choose(
-        self, plan: Plan, kind: Any, sizes: Sequence[int], variants: Sequence[Any], build: Callable[..., None]
-    ) -> Any:
+    def require_room(self, name: str, nbytes: int) -> None:
+        def check(connection: Connection) -> None:
+            if nbytes > min(MOST_BYTES, connection.allocator.budget("device") + connection.allocator.budget("host")):
+                raise NoRoomError(nbytes)
+
+        self._gate.bypass(name, check)
+
+    def choose(self, plan: Plan, kind: object, sizes: Sequence[int], variants: Sequence[V], build: Build[V]) -> V:
         if not settings.autotune or plan.target.emulated or len(variants) < 2:
             return variants[0]
         known = self._known = self._stored() if self._known is None else self._known
@@ -65,7 +75,9 @@ class Tuner:
         trials = [plan.trial() for _ in variants]
         for trial, variant in zip(trials, variants):
             build(trial, variant)
-        times = self._device.attempt("autotune", self._time, trials)
+        routines = [Routine(trial, self._supervisor.pipelines) for trial in trials]
+        runs = [Run(each, (), [0] * each.plan.operands, each.convert(_ONES)) for each in routines]
+        times = self._gate.bypass("autotune", _time, runs)
         self._allowance = allowance - (time.monotonic() - now)
         if not times:
             return variants[0]
@@ -74,46 +86,43 @@ class Tuner:
         known[key], self._unsaved = repr(variants[best]), True
         return variants[best]
 
-    def _time(self, link: Connection, trials: list[Plan]) -> list[float]:
-        """Nothing here is journalled, or touches a storage that anyone else has."""
-        device, memory = self._device, link.memory
-        if not link.stream.has_clock:
-            return []
-        sizes = [max(each) for each in zip(*(trial.operand_bytes() for trial in trials))]
-        if (
-            sum(sizes) + max(sum(trial.allocations) for trial in trials)
-            > (memory.budget("device") - memory.allocated) / 2
-        ):
-            return []
-        link.launcher.build([step.program for trial in trials for step in trial.steps])
-        operands, peak = [Storage(device, size) for size in sizes], memory.peak_allocated
-        times: list[float] = []
 
-        def run(trial: Plan, repeats: int) -> float:
-            before = link.stream.mark()
-            for _ in range(repeats):
-                storages = [*operands, *(Storage(device, size) for size in trial.allocations)]
-                link.run(trial, storages, [0] * len(storages), _ONES)
-            after = link.stream.mark()
-            link.stream.synchronize()
-            return (after.time - before.time) / repeats
+def _time(connection: Connection, runs: list[Run]) -> list[float]:
+    """Nothing here is journalled, or touches a storage that anyone else has. The runs come without storages."""
+    stream, allocator, plans = connection.stream, connection.allocator, [run.routine.plan for run in runs]
+    sizes = [max(each) for each in zip(*(plan.operand_bytes() for plan in plans))]
+    needed = sum(sizes) + max(run.routine.nbytes for run in runs)
+    if not stream.has_clock or needed > (allocator.budget("device") - allocator.allocated) / 2:
+        return []
+    connection.launcher.build(pipeline for run in runs for pipeline in run.routine.pipelines)
+    operands = [Storage(-1, size) for size in sizes]
+    times: list[float] = []
 
+    def seconds_of(run: Run, repeats: int) -> float:
+        before = stream.mark()
+        for _ in range(repeats):
+            connection.run(run._replace(storages=[*operands, *[None] * len(run.routine.plan.allocations)]))
+        after = stream.mark()
+        stream.synchronize()
+        return (after.time - before.time) / repeats
+
+    with allocator.uncounted():
         try:
             for storage in operands:
-                link.place(storage)
+                connection.perform(Place(storage))
                 for block in storage.blocks:
-                    link.stream.fill(storage, block, 0x3C003C00)  # a small number in every float type
-            link.stream.hurry = False  # so that the GPU does not wait for the host in mid-trial
-            for trial in trials:
+                    stream.fill(storage, block, 0x3C003C00)  # a small number in every float type
+            stream.pace.set_hurry(False)  # so that the GPU does not wait for the host in mid-trial
+            for run in runs:
                 if 4 * sum(times) < _TRIAL_SECONDS:
-                    times.append(min(run(trial, 1) for _ in range(2)))  # the stream learns its speed meanwhile
+                    times.append(min(seconds_of(run, 1) for _ in range(2)))  # the stream learns its speed meanwhile
             # In turns, since a GPU's clock climbs as it gets work.
             for _ in range(3 if 8 * sum(times) < _TRIAL_SECONDS else 1):
-                times = [min(time, run(trial, 2)) for trial, time in zip(trials, times)]
+                times = [min(best, seconds_of(run, 2)) for run, best in zip(runs, times)]
         except NoRoomError:
             return []
         finally:
-            link.stream.hurry, memory.peak_allocated = True, peak
+            stream.pace.set_hurry(True)
             for storage in operands:
-                link.free(storage)
-        return times
+                connection.perform(Free(storage))
+    return times

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from harness import same_as_cpu
-from torch_keel.runtime import transfers
+from torch_keel.runtime.stream import transfers
 
 DTYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 DTYPES += [torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128]

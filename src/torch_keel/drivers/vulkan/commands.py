@@ -14,7 +14,6 @@ _COMPUTE, _TRANSFER, _BOTTOM, _HOST = 0x800, 0x1000, 0x2000, 0x4000
 _SHADER_READ, _SHADER_WRITE, _TRANSFER_READ, _TRANSFER_WRITE, _HOST_READ = 0x20, 0x40, 0x800, 0x1000, 0x2000
 _WRITES = _SHADER_WRITE | _TRANSFER_WRITE
 _REGION = struct.Struct("QQQ")
-MOST_UPDATED = 65536
 
 
 def _pointer(handle: Any) -> ctypes.c_void_p:
@@ -22,10 +21,7 @@ def _pointer(handle: Any) -> ctypes.c_void_p:
 
 
 class Recorder:
-    """The recording calls are attributes that go straight to the driver: they are on every op's path.
-
-    They are `bind(pipeline)`, `push(size, data)`, `dispatch(x, y, 1)` and `barrier()`.
-    """
+    """A command buffer in a pool of its own. The calls on every op's path go straight to the driver."""
 
     def __init__(self, device: Any, family: int, layout: Any, level: int) -> None:
         self._device = device
@@ -58,7 +54,7 @@ class Recorder:
 
 
 class Secondary(Recorder):
-    """Recorded once, between `begin` and `end`. Any number of submissions may then hold it, even at the same time."""
+    """See `drivers.interface.Reusable`."""
 
     def __init__(self, device: Any, family: int, layout: Any) -> None:
         super().__init__(device, family, layout, level=1)
@@ -75,7 +71,7 @@ class Secondary(Recorder):
 
 
 class Commands(Recorder):
-    """One submission at a time, framed by `begin` and `submit`."""
+    """See `drivers.interface.Commands`."""
 
     def __init__(self, device: Any, queue: Any, family: int, layout: Any, stamps: int) -> None:
         super().__init__(device, family, layout, level=0)
@@ -113,11 +109,9 @@ class Commands(Recorder):
         api.call("vkBeginCommandBuffer", self._buffer[0], self._begin_info)
 
     def update(self, target: ctypes.c_uint64, data: bytes) -> None:
-        """Writes at most MOST_UPDATED bytes to the start of a buffer. They travel inside the command buffer."""
         self._update(self._handle, target, ctypes.c_uint64(0), ctypes.c_uint64(len(data)), data)
 
     def execute(self, secondary: Secondary) -> None:
-        """Afterwards no pipeline is bound."""
         self._execute(self._handle, 1, secondary.reference)
 
     def copy(self, source: ctypes.c_uint64, start: int, target: ctypes.c_uint64, at: int, size: int) -> None:
@@ -127,7 +121,6 @@ class Commands(Recorder):
         self._fill(self._handle, target, ctypes.c_uint64(at), ctypes.c_uint64(size), ctypes.c_uint32(word))
 
     def stamp(self, slot: int) -> None:
-        """Notes the time at which everything recorded so far has ended."""
         self._reset_queries(self._handle, self._query_pool, slot, 1)
         self._stamp(self._handle, _BOTTOM, self._query_pool, slot)
 
@@ -143,7 +136,6 @@ class Commands(Recorder):
         return api.call("vkWaitForFences", self._device, 1, self._fences, 1, int(seconds * 1e9)) == 0
 
     def stamps(self, count: int) -> list[int]:
-        """The first `count` timestamps, in ticks, once the fence has signalled."""
         ticks, wide_and_wait = ffi.new("uint64_t[]", count), 0x3
         api.call("vkGetQueryPoolResults", self._device, self._queries, 0, count, 8 * count, ticks, 8, wide_and_wait)
         return list(ticks)

@@ -1,22 +1,19 @@
-"""One open GPU: its memory, its pipelines and its queue. The runtime sees Vulkan through this class alone."""
+"""One open GPU: its memory, its pipelines and its queue."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from torch_keel.drivers.adapter import Adapter
 from torch_keel.drivers.errors import DriverError, DriverMemoryError, NoDriverError
+from torch_keel.drivers.interface import Tier
 from torch_keel.drivers.vulkan import api
 from torch_keel.drivers.vulkan import instance as instances
 from torch_keel.drivers.vulkan.api import ffi
 from torch_keel.drivers.vulkan.commands import Commands, Recorder, Secondary
-
-# "device" is the fastest for kernels, and mapped where that costs them nothing. "host" is mapped and cached.
-# "window" is mapped and as near the GPU as can be.
-Place = Literal["device", "host", "window"]
 
 _LOCAL, _MAPPED, _CACHED = 0x1, 0x2 | 0x4, 0x8
 _EXOTIC = ~0xF  # lazy, protected and uncached types
@@ -26,6 +23,8 @@ _WHOLE_SIZE = 2**64 - 1
 
 @dataclass(eq=False)
 class Allocation:
+    """A buffer, and the memory that it alone is bound to."""
+
     size: int
     heap: int
     address: int  # for kernels
@@ -41,6 +40,8 @@ def _keep_drivers_loaded() -> instances.Instance:
 
 
 class Driver:
+    """See `drivers.interface.Driver`."""
+
     def __init__(self, adapter: Adapter, cached_pipelines: bytes = b"") -> None:
         self.adapter = adapter
         self._allocations: set[Allocation] = set()
@@ -101,7 +102,6 @@ class Driver:
         self._cache = api.create("PipelineCache", self.handle, cache)
 
     def close(self) -> None:
-        """Destroys everything. Safe after a loss."""
         if self.handle is not None:
             api.library().vkDeviceWaitIdle(self.handle)  # a failure means a loss, which ends all work as well
             for commands in self._commands:
@@ -121,30 +121,29 @@ class Driver:
         self._commands.append(made)
         return made
 
-    def secondary(self) -> Secondary:
+    def reusable(self) -> Secondary:
         made = Secondary(self.handle, self.family, self._layout)
         self._commands.append(made)
         return made
 
     # Memory
 
-    def _memory_type(self, place: Place, allowed: int = -1) -> int:
+    def _memory_type(self, tier: Tier, allowed: int = -1) -> int:
         def merit(i: int) -> tuple[int, ...]:
             flags, heap = self._memory.memoryTypes[i].propertyFlags, self._memory.memoryTypes[i].heapIndex
             local, mapped, size = flags & _LOCAL, flags & _MAPPED == _MAPPED, self._memory.memoryHeaps[heap].size
-            if place == "device":
+            if tier == "device":
                 return local, size, mapped == (self.adapter.kind == "discrete")
-            return (mapped, flags & _CACHED, not local, size) if place == "host" else (mapped, local, size)
+            return (mapped, flags & _CACHED, not local, size) if tier == "host" else (mapped, local, size)
 
         types = range(self._memory.memoryTypeCount)
         usable = [i for i in types if allowed >> i & 1 and not self._memory.memoryTypes[i].propertyFlags & _EXOTIC]
         return max(usable, key=merit)
 
-    def heap(self, place: Place) -> int:
-        return int(self._memory.memoryTypes[self._memory_type(place)].heapIndex)
+    def heap(self, tier: Tier) -> int:
+        return int(self._memory.memoryTypes[self._memory_type(tier)].heapIndex)
 
     def headroom(self, heap: int) -> int:
-        """The bytes that this process can still take from a heap without being paged by the system."""
         size = int(self._memory.memoryHeaps[heap].size)
         ours = sum(each.size for each in self._allocations if each.heap == heap)
         if "memory_budget" not in self.adapter.features:
@@ -153,8 +152,7 @@ class Driver:
         api.call("vkGetPhysicalDeviceMemoryProperties2", self._physical, api.chain(head, budget))
         return int(min(budget.heapBudget[heap] - budget.heapUsage[heap], size - ours)) - min(size // 32, 2**28)
 
-    def allocate(self, size: int, place: Place) -> Allocation:
-        """Raises DriverMemoryError when the heap is full."""
+    def allocate(self, size: int, tier: Tier) -> Allocation:
         if len(self._allocations) >= self.adapter.max_allocations:
             raise DriverMemoryError("the driver allows no more allocations")
         buffer = api.create("Buffer", self.handle, api.new("BufferCreateInfo", size=size, usage=_USAGE))
@@ -162,7 +160,7 @@ class Driver:
         try:
             needs = ffi.new("VkMemoryRequirements*")
             api.call("vkGetBufferMemoryRequirements", self.handle, buffer, needs)
-            kind = self._memory_type(place, needs.memoryTypeBits)
+            kind = self._memory_type(tier, needs.memoryTypeBits)
             addressable = api.new("MemoryAllocateFlagsInfo", flags=2)
             info = api.new("MemoryAllocateInfo", pNext=addressable, allocationSize=needs.size, memoryTypeIndex=kind)
             api.call("vkAllocateMemory", self.handle, info, ffi.NULL, memory)

@@ -104,6 +104,8 @@ def memory_properties(physical: Any) -> Any:
 
 
 class Instance:
+    """A connection to the loader, through which its devices are listed and described."""
+
     def __init__(self) -> None:
         offered = api.listing("vkEnumerateInstanceExtensionProperties", "VkExtensionProperties", ffi.NULL)
         wanted = [_PORTABILITY] if any(api.text(each.extensionName) == _PORTABILITY for each in offered) else []

@@ -31,7 +31,7 @@ def memory_stats(device: DeviceLike = None) -> dict[str, int]:
 
 
 def memory_allocated(device: DeviceLike = None) -> int:
-    return memory_stats(device)["allocated"]
+    return devices.get(index_of(device)).allocated()
 
 
 def max_memory_allocated(device: DeviceLike = None) -> int:

@@ -38,12 +38,7 @@ def _new(storage: UntypedStorage) -> UntypedStorage:
 
 
 def _resize(storage: Any, nbytes: int) -> UntypedStorage:
-    if not hasattr(storage, "_swap_data_ptr_"):
-        raise NotImplementedError("resize_: resizing a Keel storage needs PyTorch 2.13. Resize a tensor instead.")
-    address = storage.data_ptr()
     storages.resize_storage(storage, _checked_size(nbytes))
-    for size in (0, nbytes):  # a swap may change the size only to or from zero
-        storage._swap_data_ptr_(torch._C._construct_storage_from_data_pointer(address, storage.device, size))
     return storage
 
 

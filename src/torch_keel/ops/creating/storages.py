@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_keel import lang as k
 from torch_keel.bridge import registry, tensors
 from torch_keel.bridge.layouts import strides_for
 from torch_keel.bridge.maker import maker
 from torch_keel.bridge.registry import direct
-from torch_keel.kernels.general.elementwise import copy
 from torch_keel.plans.view import dense_strides
 from torch_keel.runtime import devices
-from torch_keel.runtime.storage import Storage, by_number
+from torch_keel.runtime.storage import leases
+from torch_keel.runtime.storage.storage import Storage
+
+_is_deterministic = torch._C._get_deterministic_algorithms
 
 for _name in ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"):
     registry.register(_name, tensors.cpu_kernel(_name))
@@ -34,7 +37,7 @@ def check_options(layout: Any, pin_memory: bool | None) -> None:
 def _recipe(shape: Any, strides: Any, memory_format: Any, dtype: torch.dtype, index: int) -> tuple[int, Any]:
     """The bytes to allocate, and what makes the tensor from them."""
     strides = strides_for(shape, memory_format) if strides is None else strides
-    return tensors.span(shape, strides) * dtype.itemsize, maker(shape, strides, dtype, index)
+    return tensors.span(shape, strides) * dtype.itemsize, maker(shape, strides, dtype, devices.get(index))
 
 
 @direct("empty_strided", "empty.memory_format")
@@ -51,35 +54,43 @@ def empty(
     check_options(layout, pin_memory)
     index, strides = tensors.index_of(device), None if strides is None else tuple(strides)
     nbytes, make = _recipe(tuple(shape), strides, memory_format, dtype or torch.get_default_dtype(), index)
-    return make(devices.get(index).allocate(nbytes))  # type: ignore[no-any-return]
+    tensor: Tensor = make(storage := Storage(index, nbytes))
+    devices.get(index).place(storage)
+    if _is_deterministic():
+        _fill_new_memory(tensor, 0)
+    return tensor
+
+
+def _fill_new_memory(tensor: Tensor, old_bytes: int) -> None:
+    """With deterministic algorithms, PyTorch promises NaN or the largest integer in place of undefined contents."""
+    dtype, first = tensor.dtype, -(-old_bytes // tensor.itemsize)
+    count = tensor.untyped_storage().nbytes() // tensor.itemsize - first
+    if count > 0 and torch._C._get_deterministic_fill_uninitialized_memory():
+        is_float = dtype.is_floating_point or dtype.is_complex
+        value = math.nan if is_float else True if dtype is torch.bool else torch.iinfo(dtype).max
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            tensor.as_strided((count,), (1,), first).fill_(value)
+
+
+@functools.cache
+def _place_of_size() -> int:
+    """Where PyTorch keeps a storage's size, in bytes from the start of its C++ object. It has no call to change it."""
+    unlikely = 0x1234_5678_9A
+    probe = torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), unlikely)
+    for place in range(0, 128, 8):
+        if ctypes.c_int64.from_address(probe._cdata + place).value == unlikely:  # type: ignore[attr-defined]
+            return place
+    raise NotImplementedError(f"resize_: Keel cannot resize a storage on PyTorch {torch.__version__}.")
 
 
 def resize_storage(handle: torch.UntypedStorage, nbytes: int) -> None:
-    """Changes the memory behind a handle. It never holds less than its views may reach, unless it holds nothing."""
-    number = handle.data_ptr() >> tensors.OFFSET_BITS
-    old = by_number[number]
-    device, size = old.device, max(nbytes, old.nbytes)
-    keeps_data = nbytes and device.has_memory(old)
-    if keeps_data and size == old.nbytes:
-        return
-    new = device.allocate(size) if nbytes else Storage(device, old.nbytes)
-    if keeps_data:
-        plan = device.plan("resize_")
-        copy(plan, *[plan.operand(k.uint8, (old.nbytes,), (1,)) for _ in range(2)])
-        device.run(plan, [new, old], [0, 0])
-    by_number[number], new.lease, old.lease = new, old.lease, None
-    device.discard(old)
-
-
-def _grown(handle: torch.UntypedStorage, nbytes: int, index: int) -> torch.UntypedStorage:
-    """PyTorch cannot grow our handles, so make a larger one for the same storage. Old views still alias it."""
-    storage = by_number.get(handle.data_ptr() >> tensors.OFFSET_BITS)
-    if storage is None or storage.lease is None:
-        return tensors.new_storage(nbytes, index)
-    larger: Any = torch._C._construct_storage_from_data_pointer(handle.data_ptr(), handle.device, nbytes)
-    larger._first_handle = storage.lease()  # the lease ends with that one
-    resize_storage(handle, nbytes)
-    return larger  # type: ignore[no-any-return]
+    """Resizes a handle in place, so that every view follows. Its memory never shrinks, unless to nothing."""
+    storage = leases.find(handle.data_ptr())
+    if storage is None or leases.owner(storage) is not handle:  # it is a part of a storage, or another's alias of one
+        raise RuntimeError("Trying to resize storage that is not resizable")
+    size = ctypes.c_int64.from_address(handle._cdata + _place_of_size())
+    tensors.device_of(storage).resize(storage, nbytes)
+    size.value = nbytes
 
 
 @direct("set_.source_Storage_storage_offset")
@@ -92,8 +103,11 @@ def set_(tensor: Tensor, source: Any, offset: int, shape: Sequence[int], strides
         )
     strides = strides or dense_strides(shape)
     needed = tensors.span(shape, strides, offset) * tensor.element_size()
-    if needed > torch._C.StorageBase.nbytes(handle):  # type: ignore[attr-defined]
-        handle = _grown(handle, needed, tensor.device.index)
+    if needed > handle.nbytes():
+        if handle.data_ptr():
+            resize_storage(handle, needed)
+        else:  # PyTorch made this empty one, and Keel has no storage behind it
+            handle = tensors.new_storage(needed, tensor.device.index)
     return tensors.set_metadata(tensor, handle, offset, shape, strides)  # type: ignore[no-any-return]
 
 
@@ -117,5 +131,9 @@ def set_to_nothing(tensor: Tensor) -> Tensor:
 def resize_(tensor: Tensor, shape: Sequence[int], *, memory_format: Any = None) -> Tensor:
     if memory_format is None and tensor.shape == tuple(shape):
         return tensor
-    strides = strides_for(shape, memory_format)
-    return set_(tensor, tensor.untyped_storage(), int(tensor.storage_offset()), shape, strides)
+    handle = tensor.untyped_storage()
+    old_bytes = handle.nbytes()
+    set_(tensor, handle, int(tensor.storage_offset()), shape, strides_for(shape, memory_format))
+    if _is_deterministic():
+        _fill_new_memory(tensor, old_bytes)
+    return tensor

@@ -91,7 +91,7 @@ def _upload(target: Tensor, source: Tensor) -> None:
     if not (source.is_cpu and _alike(target, source)):
         source = _blank(target, torch.device("cpu")).copy_(source)
     storage, offset = tensors.locate(target)
-    storage.device.upload(storage, offset, source.data_ptr(), source.nbytes)
+    tensors.device_of(storage).upload(storage, offset, source.data_ptr(), source.nbytes)
 
 
 def _download(target: Tensor, source: Tensor) -> None:
@@ -101,7 +101,7 @@ def _download(target: Tensor, source: Tensor) -> None:
         source = staged
     landing = target if target.is_cpu and _alike(target, source) else _blank(source, torch.device("cpu"))
     storage, offset = tensors.locate(source)
-    storage.device.download(storage, offset, landing.data_ptr(), landing.nbytes)
+    tensors.device_of(storage).download(storage, offset, landing.data_ptr(), landing.nbytes)
     if landing is not target:
         torch._C._set_conj(landing, source.is_conj())
         torch._C._set_neg(landing, source.is_neg())
@@ -119,8 +119,8 @@ def _between(target: Tensor, source: Tensor) -> None:
     relay = torch.empty(min(source.nbytes, _BETWEEN_DEVICES), dtype=torch.uint8, device="cpu")
     for done in range(0, source.nbytes, _BETWEEN_DEVICES):
         size = min(_BETWEEN_DEVICES, source.nbytes - done)
-        giver.device.download(giver, start + done, relay.data_ptr(), size)
-        taker.device.upload(taker, at + done, relay.data_ptr(), size)
+        tensors.device_of(giver).download(giver, start + done, relay.data_ptr(), size)
+        tensors.device_of(taker).upload(taker, at + done, relay.data_ptr(), size)
     if landing is not target:
         _within(target, landing)
 
@@ -178,5 +178,5 @@ def item(tensor: Tensor) -> Any:
         return tensor[(0,) * tensor.dim()].cpu().item()
     storage, offset = tensors.locate(tensor)
     landing = ctypes.c_uint64()
-    storage.device.download(storage, offset, ctypes.addressof(landing), form.size)
+    tensors.device_of(storage).download(storage, offset, ctypes.addressof(landing), form.size)
     return form.unpack_from(landing)[0]

@@ -1,0 +1,110 @@
+"""Splits an op's arguments into its key, which is all that its plan may depend on, and what changes from run to run.
+
+A key is flat. The tuples in it hold sizes, strides and integer arguments; the rest says what kind of call it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import repeat
+from operator import attrgetter, ne
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_keel.bridge import tensors
+from torch_keel.runtime.storage import leases
+from torch_keel.runtime.storage.storage import Storage
+
+NUMBERS = (float, int, bool, complex)
+LISTS = (list, tuple, torch.Size)
+_LONG_LIST = 32
+
+
+def misalignment(pointer: int) -> int:
+    """Bytes past a multiple of the widest access."""
+    return pointer & 15
+
+
+def layout_key(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype
+
+
+def tensor_key(tensor: Tensor, pointer: int, storage: Storage) -> tuple[object, ...]:
+    return *layout_key(tensor), misalignment(pointer), storage.index
+
+
+def number_key(number: Any, kind: type, late: bool) -> tuple[object, ...]:
+    if late:
+        return (kind,)
+    if kind is int:
+        return kind, (number,)
+    return kind, number if kind is bool else repr(number)  # as numbers, NaN equals nothing and -0.0 equals 0.0
+
+
+class _Layouts(NamedTuple):
+    """The key of a long list of tensors. A property that they all share stands once."""
+
+    misalignments: bytes
+    devices: frozenset[int]
+    shapes: object
+    strides: object
+    dtypes: object
+
+
+class Scan:
+    """The key, and for one run each operand's storage and byte offset, and the late numbers."""
+
+    __slots__ = ("key", "numbers", "offsets", "storages")
+
+    def __init__(self) -> None:
+        self.key: list[object] = []
+        self.storages: list[Storage] = []
+        self.offsets: list[int] = []
+        self.numbers: list[Any] = []
+
+    def add(self, arg: Any, late: bool) -> None:
+        kind, key = type(arg), self.key
+        if kind in NUMBERS:
+            key += number_key(arg, kind, late)
+            if late:
+                self.numbers.append(arg)
+        elif kind in LISTS:
+            if arg and not late and type(arg[0]) is int:
+                key += (list, tuple(arg))
+                return
+            key.append(len(arg))
+            if len(arg) < _LONG_LIST or not self._add_tensors(arg):
+                for each in arg:
+                    self.add(each, late)
+        elif not isinstance(arg, Tensor):
+            key.append(arg)
+        elif (storage := leases.find(pointer := arg.data_ptr())) or tensors.is_ours(arg):
+            storage = storage or tensors.locate(arg)[0]
+            self.storages.append(storage)
+            self.offsets.append(leases.offset_of(pointer))
+            key += tensor_key(arg, pointer, storage)
+        else:
+            key += (arg.device, arg.dim(), arg.dtype)
+            if late and arg.is_cpu and not arg.dim():
+                self.numbers.append(arg.item())
+
+    def _add_tensors(self, arg: Sequence[Any]) -> bool:
+        """A list of Keel's tensors, a property at a time so that the loops run in C. False for any other list."""
+        if not isinstance(arg[0], Tensor) or not all(issubclass(kind, Tensor) for kind in set(map(type, arg))):
+            return False
+        pointers = list(map(Tensor.data_ptr, arg))
+        try:
+            found = list(map(leases.by_number.__getitem__, map(leases.number_of, pointers)))
+        except KeyError:
+            return False
+        self.storages += found
+        self.offsets += map(leases.offset_of, pointers)
+        properties = []
+        for read in (attrgetter("shape"), Tensor.stride, attrgetter("dtype")):
+            first = read(arg[0])
+            properties.append(tuple(map(read, arg)) if any(map(ne, map(read, arg), repeat(first))) else first)
+        devices = frozenset(map(attrgetter("index"), found))
+        self.key.append(_Layouts(bytes(map(misalignment, pointers)), devices, *properties))
+        return True

@@ -1,0 +1,126 @@
+"""All that the runtime knows of a graphics API. Any call may raise `DriverError`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Protocol
+
+from torch_keel.drivers.adapter import Adapter
+from torch_keel.lang.ir import Function
+from torch_keel.lang.target import Target
+
+# A kind of memory. "device" is the fastest for kernels, and mapped where that costs them nothing. "host" is mapped
+# and cached. "window" is mapped and as near the GPU as can be.
+Tier = Literal["device", "host", "window"]
+Handle = Any  # a back end's own name for a buffer or a pipeline; the runtime only hands it back
+
+MOST_UPDATED = 65536  # bytes in one `Commands.update`
+
+
+class Allocation(Protocol):
+    """One piece of a driver's memory."""
+
+    size: int
+    address: int  # for kernels
+    mapped: int  # for the host, or 0
+    buffer: Handle
+
+
+class Recorder(Protocol):
+    """Takes launches. These are attributes, so that a back end can bind them straight to its C functions."""
+
+    @property
+    def bind(self) -> Callable[[Handle], None]: ...
+
+    @property
+    def push(self) -> Callable[[int, bytes], None]:
+        """The size and the bytes of the next dispatch's arguments."""
+
+    @property
+    def dispatch(self) -> Callable[[int, int, int], None]: ...
+
+    @property
+    def barrier(self) -> Callable[[], None]:
+        """Later kernels and copies wait for earlier ones, and see what they wrote."""
+
+    @property
+    def kernel_barrier(self) -> Callable[[], None]:
+        """The same between kernels alone, which is cheaper."""
+
+    def begin(self) -> None:
+        """Forgets what was recorded."""
+
+
+class Reusable(Recorder, Protocol):
+    """Recorded once, between `begin` and `end`. Any number of submissions may then hold it, even at the same time."""
+
+    def end(self) -> None: ...
+
+
+class Commands(Recorder, Protocol):
+    """One submission at a time, framed by `begin` and `submit`."""
+
+    def copy(self, source: Handle, start: int, target: Handle, at: int, size: int) -> None: ...
+
+    def fill(self, target: Handle, at: int, size: int, word: int) -> None: ...
+
+    def update(self, target: Handle, data: bytes) -> None:
+        """Writes to the start of a buffer. The bytes travel with the commands."""
+
+    def execute(self, reusable: Any) -> None:
+        """Takes a `Reusable` of the same driver. Afterwards no pipeline is bound."""
+
+    def stamp(self, slot: int) -> None:
+        """Notes the time at which everything recorded so far has ended."""
+
+    def submit(self) -> None: ...
+
+    def done(self) -> bool: ...
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the submission ended within that time."""
+
+    def stamps(self, count: int) -> list[int]:
+        """The first timestamps, in ticks, once the submission has ended."""
+
+
+class Driver(Protocol):
+    """One open GPU: its memory, its pipelines and its queue."""
+
+    adapter: Adapter
+    tick_seconds: float
+    stamp_bits: int  # timestamps wrap at this width
+
+    def close(self) -> None:
+        """Destroys everything. Safe after a loss."""
+
+    def commands(self, stamps: int) -> Commands: ...
+
+    def reusable(self) -> Reusable | None:
+        """None where the API cannot submit commands twice. Replay then records each launch again."""
+
+    def heap(self, tier: Tier) -> int: ...
+
+    def headroom(self, heap: int) -> int:
+        """The bytes that this process can still take from a heap without being paged by the system."""
+
+    def allocate(self, size: int, tier: Tier) -> Allocation:
+        """Raises DriverMemoryError when the heap is full."""
+
+    def release(self, allocation: Any) -> None: ...
+
+    def pipeline(self, code: bytes, uses_subgroups: bool) -> Handle:
+        """Any thread may call this, beside any other call but `close`."""
+
+    def destroy_pipeline(self, pipeline: Handle) -> None: ...
+
+    def cached_pipelines(self) -> bytes:
+        """What `Backend.open` can start from in another process."""
+
+
+class Backend(NamedTuple):
+    """A graphics API."""
+
+    survey: Callable[[], list[Adapter]]  # every device that it lists, usable or not
+    open: Callable[[Adapter, bytes], Driver]
+    emit: Callable[[Function, Target], bytes]  # a kernel's code, for `Driver.pipeline`

@@ -1,0 +1,1 @@
+"""Three ways to record a plan's launches: the launcher, a shortcut and a replay."""

@@ -1,0 +1,1 @@
+"""Keeping a device usable when its GPU is lost."""

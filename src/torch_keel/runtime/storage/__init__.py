@@ -1,0 +1,1 @@
+"""Storages, the blocks that hold them, and the numbers by which tensors find them."""

@@ -1,0 +1,1 @@
+"""Submissions, barriers, copies and faults."""

@@ -1,0 +1,74 @@
+"""One submission, and what the host must remember of it until it ends."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch_keel.drivers.interface import Allocation, Commands
+from torch_keel.runtime.stream.faults import Work
+
+MOST_LAUNCHES = 256
+STAMPS = 2 * MOST_LAUNCHES + 8
+
+
+class Timing(NamedTuple):
+    """Two of a submission's timestamps, and who is told the start and the length of the time between them."""
+
+    first: int
+    last: int
+    tell: Callable[[float, float], None]
+
+
+class Batch:
+    """It is used again for another submission once this one has ended."""
+
+    def __init__(self, commands: Commands, faults_at: int) -> None:
+        self.commands = commands
+        self.faults_at = faults_at  # where its launches report faults
+        self.reset()
+
+    def reset(self) -> None:
+        self.launches = 0
+        self.estimate = 0.0  # seconds
+        self.stamps = 0
+        self.is_timed = False  # its first timestamp is at its start
+        self.log: list[Work] = []
+        self.may_fault = False
+        self.timings: list[Timing] = []
+        self.kept: list[object] = []  # alive until the GPU has finished with them
+        self.ring_heads: tuple[int, ...] = ()
+        self.serial = 0
+        self.journal_position = 0
+
+    def stamp(self) -> int:
+        self.commands.stamp(self.stamps)
+        self.stamps += 1
+        return self.stamps - 1
+
+
+class Ring:
+    """Mapped memory that is handed out in order, and comes back as submissions end."""
+
+    def __init__(self, allocation: Allocation, size: int) -> None:
+        self.size, self.buffer = size, allocation.buffer
+        self.address, self.mapped = allocation.address, allocation.mapped
+        self.bytes = memoryview((ctypes.c_char * allocation.size).from_address(allocation.mapped)).cast("B")
+        ctypes.memset(self.mapped, 0, allocation.size)  # resident from the start, so that it never looks like a leak
+        self.head = self.tail = 0
+
+    def take(self, size: int) -> int | None:
+        size = -(-size // 256) * 256
+        wraps = self.head % self.size + size > self.size
+        start = -(-self.head // self.size) * self.size if wraps else self.head
+        if self.head == self.tail:  # empty, so the skipped end holds nothing
+            self.head = self.tail = start
+        if start + size - self.tail > self.size:
+            return None
+        self.head = start + size
+        return start % self.size
+
+    def give_back(self, head: int) -> None:
+        """Frees all that was taken before the head stood there."""
+        self.tail = max(self.tail, head)
