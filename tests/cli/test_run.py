@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import sys
 from pathlib import Path
@@ -23,6 +24,31 @@ def test_a_cuda_script_learns_as_on_the_cpu(tmp_path):
 
 def test_cuda_idioms():
     keel("run", Path(sys.executable).name, SCRIPTS / "idioms.py")  # by way of a command, as for torchrun
+
+
+def test_questions_and_libraries_kernels():
+    keel("run", SCRIPTS / "questions.py")
+
+
+def test_replacements_keep_their_attributes():
+    python(SCRIPTS / "attributes.py")
+
+
+def test_a_program_for_the_cpu_behaves_as_without_keel():
+    # The emulation may be turned on before PyTorch's tools are imported, or after they have run.
+    plain, late = map(json.loads, python(SCRIPTS / "cpu_only.py", "twice").stdout.splitlines())
+    early = json.loads(keel("run", SCRIPTS / "cpu_only.py").stdout)
+    for case, (result, warnings) in plain.items():
+        for emulated in (early, late):
+            assert emulated[case][0] == result and set(emulated[case][1]) <= set(warnings), case
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="needs torchvision")
+def test_torchvision_with_an_optimizer():
+    ours = json.loads(keel("run", SCRIPTS / "vision.py").stdout)
+    cpus = json.loads(python(SCRIPTS / "vision.py", CUDA_VISIBLE_DEVICES="").stdout)
+    assert (ours["device"], cpus["device"]) == ("keel:0", "cpu")
+    assert ours["losses"] == pytest.approx(cpus["losses"], abs=1e-3) and ours["losses"][-1] < ours["losses"][0]
 
 
 def test_arguments_traceback_and_status_are_the_programs_own(tmp_path):

@@ -1,17 +1,20 @@
-"""Changes what a C type's constructor returns. Such a type cannot be patched, so a subclass takes over its name."""
+"""Changes what a C type's constructor returns. Such a type cannot be patched, so a new class takes over its name."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from torch_keel.frontend import wrapping
 
+_CAN_BE_SUBCLASSED = 1 << 10  # Py_TPFLAGS_BASETYPE
 
-def replace_constructor(owner: object, name: str, construct: Callable[..., object]) -> None:
+
+def replace_constructor(owner: ModuleType, name: str, construct: Callable[..., object]) -> type:
     """Makes ``owner.name(...)`` call `construct`. In ``isinstance``, ``==`` and as a base class, it acts as before."""
     original = getattr(owner, name)
 
     class Meta(type(original)):  # type: ignore[misc]
-        """The subclass's own type, which decides what calling or comparing it does. Users' subclasses are ordinary."""
+        """The new class's own type, which decides what calling or comparing it does. Its subclasses are ordinary."""
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             return construct(*args, **kwargs) if cls is made else super().__call__(*args, **kwargs)
@@ -26,8 +29,13 @@ def replace_constructor(owner: object, name: str, construct: Callable[..., objec
             return cls is other or (cls is made and other is original)
 
         def __hash__(cls) -> int:
-            return hash(original) if cls.__base__ is original else id(cls)
+            return hash(vars(cls).get("_original", id(cls)))
 
-    made = Meta(original.__name__, (original,), {"__module__": "torch", "__doc__": original.__doc__})
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(original, name)
+
+    bases = (original,) if original.__flags__ & _CAN_BE_SUBCLASSED else ()
+    made = Meta(name, bases, {"__module__": owner.__name__, "__doc__": original.__doc__, "_original": original})
     wrapping.script_as(original, made)
     setattr(owner, name, made)
+    return made

@@ -16,11 +16,18 @@ from torch_keel.frontend import dispatcher, names
 _KEYS = ("AutogradCPU", "AutogradPrivateUse1", "CPU", "PrivateUse1", "FuncTorchBatched", "AutogradNestedTensor")
 
 
+def _as_tensor(number: complex) -> torch.Tensor:
+    """A tensor that C++ made from a Python number reaches a kernel as that number, but must leave it as a tensor."""
+    dtype = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}[type(number)]
+    return torch.scalar_tensor(number, dtype=dtype, device="cpu")
+
+
 def _with_index(name: str) -> Callable[..., torch.Tensor]:
     op = dispatcher.overload(name)
 
-    def to(*args: Any, **kwargs: Any) -> torch.Tensor:
-        return op.decompose(*map(names.resolve, args), **names.resolve_all(kwargs))
+    def to(source: torch.Tensor | complex, *args: Any, **kwargs: Any) -> torch.Tensor:
+        tensor = source if isinstance(source, torch.Tensor) else _as_tensor(source)
+        return op.decompose(tensor, *map(names.resolve, args), **names.resolve_all(kwargs))
 
     return to
 

@@ -35,14 +35,14 @@ def _register() -> None:
     guard.install()
 
     from torch_keel.bridge import registry
-    from torch_keel.frontend import autocast, collectives, device_module, dispatcher, fallback, patches
-    from torch_keel.frontend.cuda import inheritance
+    from torch_keel.frontend import autocast, collectives, dispatcher, fallback, keel, patches
+    from torch_keel.frontend.cuda import inheritance, library_ops
 
-    torch._register_device_module(NAME, device_module)
-    sys.modules[f"torch.{NAME}.amp"] = device_module.amp
+    torch._register_device_module(NAME, keel)
+    sys.modules[f"torch.{NAME}.amp"] = keel.amp
     torch.utils.generate_methods_for_privateuse1_backend()
 
-    dispatcher.catch_all(fallback.catch_all, "PrivateUse1")
+    dispatcher.catch_all(library_ops.catch_all, "PrivateUse1")
     for layout in ("Sparse", "SparseCsr", "Quantized", "NestedTensor"):
         dispatcher.catch_all(fallback.refuse_layout, f"{layout}PrivateUse1")
     registry.set_fallback(fallback.run_on_cpu)
@@ -50,4 +50,4 @@ def _register() -> None:
     collectives.install()
     patches.install()
     if inheritance.inherited():
-        device_module.emulate_cuda()
+        keel.emulate_cuda()

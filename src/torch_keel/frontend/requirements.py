@@ -42,6 +42,7 @@ NEEDED = (
     "_C.StorageBase._set_from_file",
     "_register_device_module",
     "autograd.graph._engine_run_backward",
+    "library._impls",
     "library.get_kernel",
     "Tensor._make_wrapper_subclass",
 )

@@ -33,15 +33,20 @@ def _disguised(function: Function, original: Function) -> Function:
     return copy
 
 
+def rebind(original: object, replacement: object, modules: Iterable[ModuleType]) -> None:
+    """Gives the replacement to modules that have imported the original, under whatever name."""
+    for module in modules:
+        for name in [name for name, value in vars(module).copy().items() if value is original]:
+            setattr(module, name, replacement)
+
+
 def replace(owner: Any, name: str, function: Function, also_in: Iterable[ModuleType] = ()) -> Function:
     """Puts a Python function in the place of ``owner.name``, there and in the given modules that have imported it."""
     original = getattr(owner, name)
     replacement = _disguised(function, original)
     takes_no_self = isinstance(inspect.getattr_static(owner, name), staticmethod | classmethod)
     setattr(owner, name, staticmethod(replacement) if takes_no_self else replacement)
-    for module in also_in:
-        for alias in [alias for alias, value in vars(module).copy().items() if value is original]:
-            setattr(module, alias, replacement)
+    rebind(original, replacement, also_in)
     return replacement
 
 

@@ -60,6 +60,13 @@ def set_device(device: DeviceLike) -> None:
         current_index.install()
 
 
+def exchange_device(index: int) -> int:
+    """Makes a device current, and returns the one that was."""
+    before = devices.current()
+    set_device(index)
+    return before
+
+
 class device:
     """Makes a device current on this thread for the length of a ``with`` block."""
 
@@ -68,9 +75,7 @@ class device:
         self._before: list[int] = []
 
     def __enter__(self) -> None:
-        before = devices.current()
-        set_device(self.idx)
-        self._before.append(before)
+        self._before.append(exchange_device(self.idx))
 
     def __exit__(self, *exception: object) -> None:
         set_device(self._before.pop())

@@ -25,5 +25,5 @@ def _mesh(original: Callable[..., None], self: Any, device_type: str, *args: Any
 def install() -> None:
     if dist.is_available():
         for name in ("init_process_group", "new_group"):
-            setattr(dist, name, around(dist.distributed_c10d, name)(_group))
+            around(dist.distributed_c10d, name, also_in=[dist])(_group)
         around(dist.DeviceMesh, "__init__")(_mesh)

@@ -6,6 +6,7 @@ from torch_keel.frontend import names
 from torch_keel.frontend.cuda import (
     answers,
     distributed,
+    dynamo,
     functions,
     inheritance,
     legacy_types,
@@ -22,4 +23,5 @@ def emulate_cuda() -> None:
     names.TYPES.add("cuda")
     for part in (answers, distributed, functions, legacy_types, loading, mixed_precision, placement, refusals):
         part.install()
+    dynamo.install()  # last, since it looks up what the others have put in place
     inheritance.pass_to_children()

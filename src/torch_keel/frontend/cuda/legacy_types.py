@@ -28,8 +28,13 @@ _is_default = False
 
 
 class _LegacyType(type):
+    """The type of ``torch.cuda.FloatTensor``: a call makes a Keel tensor, and ``isinstance`` recognises one."""
+
     dtype: torch.dtype
-    is_cuda, is_sparse, layout = True, False, torch.strided
+    _original: type
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls._original, name)
 
     def __call__(cls, *args: Any, device: DeviceLike = None) -> torch.Tensor:
         return cuda(torch.empty(0, dtype=cls.dtype, device="cpu"), device).new(*args)
@@ -52,7 +57,7 @@ def _type(original: Callable[..., Any], tensor: torch.Tensor, dtype: Any = None,
 
 @functools.cache
 def _let_tensor_follow_the_default() -> None:
-    """``torch.Tensor(2, 3)`` obeys the default type, but not the default device that stands in for it."""
+    """``torch.Tensor(2, 3)`` obeys the default type, but not the default device, which is all that Keel can set."""
     original = torch.Tensor.__new__
 
     def new(cls: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -78,6 +83,7 @@ def _set_default_tensor_type(original: Callable[..., None], kind: Any) -> None:
 
 def install() -> None:
     for name, dtype in DTYPES.items():
-        setattr(torch.cuda, name, _LegacyType(name, (), {"dtype": dtype, "__module__": "torch.cuda"}))
+        attributes = {"dtype": dtype, "__module__": "torch.cuda", "_original": getattr(torch.cuda, name)}
+        setattr(torch.cuda, name, _LegacyType(name, (), attributes))
     around(torch.Tensor, "type")(_type)
     around(torch, "set_default_tensor_type")(_set_default_tensor_type)

@@ -7,7 +7,7 @@ import torch
 
 from torch_keel.frontend import NAME
 from torch_keel.frontend.names import resolve_type
-from torch_keel.frontend.wrapping import around
+from torch_keel.frontend.wrapping import around, replace
 
 
 def _autocast(original: Callable[..., None], self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
@@ -18,13 +18,12 @@ def _scaler(original: Callable[..., None], self: Any, device: Any = "cuda", *arg
     original(self, resolve_type(device), *args, **kwargs)
 
 
-def _query(original: Callable[..., Any], device_type: str = "cuda") -> Any:
-    return original(resolve_type(device_type))
-
-
-def _set(original: Callable[..., None], *args: Any) -> None:
-    *device, value = args  # the old spelling names no device, and means CUDA
-    original(resolve_type(device[0] if device else "cuda"), value)
+def _autocast_state(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if "device_type" in kwargs:
+        return original(*args, **kwargs | {"device_type": resolve_type(kwargs["device_type"])})
+    if args and isinstance(args[0], str):
+        return original(resolve_type(args[0]), *args[1:], **kwargs)
+    return original(NAME, *args, **kwargs)  # the old spelling names no device, and means CUDA
 
 
 def _cast_inputs(original: Callable[..., Any], value: Any, device_type: str, dtype: torch.dtype) -> Any:
@@ -35,9 +34,7 @@ def install() -> None:
     around(torch.amp.autocast_mode, "_cast")(_cast_inputs)  # for custom_fwd
     around(torch.amp.autocast, "__init__")(_autocast)
     around(torch.amp.GradScaler, "__init__")(_scaler)
-    around(torch, "is_autocast_enabled")(_query)
-    around(torch, "get_autocast_dtype")(_query)
-    around(torch, "set_autocast_enabled")(_set)
-    around(torch, "set_autocast_dtype")(_set)
-    torch.set_autocast_gpu_dtype = lambda dtype: torch.set_autocast_dtype(NAME, dtype)
-    torch.get_autocast_gpu_dtype = lambda: torch.get_autocast_dtype(NAME)
+    for name in ("is_autocast_enabled", "get_autocast_dtype", "set_autocast_enabled", "set_autocast_dtype"):
+        around(torch, name)(_autocast_state)
+    replace(torch, "set_autocast_gpu_dtype", lambda dtype: torch.set_autocast_dtype(NAME, dtype))
+    replace(torch, "get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype(NAME))

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch_keel.frontend import NAME, current_index, dispatcher, names
 from torch_keel.frontend.api.selection import DeviceLike, index_of
 from torch_keel.frontend.patches import pinned_factories
-from torch_keel.frontend.wrapping import around
+from torch_keel.frontend.wrapping import around, replace
 
 
 def cuda(tensor: torch.Tensor, device: DeviceLike = None, non_blocking: bool = False, **options: Any) -> torch.Tensor:
@@ -41,4 +41,4 @@ def install() -> None:
     pinned_factories.install()
     dispatcher.implement({name: _redirected(name) for name in _placed_by_argument()}, "CUDA")
     around(FakeTensorMode, "dispatch")(_fake)
-    torch.Tensor.cuda = cuda  # type: ignore[assignment, method-assign]
+    replace(torch.Tensor, "cuda", cuda)

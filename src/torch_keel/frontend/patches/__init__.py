@@ -16,6 +16,7 @@ AT_IMPORT = (
     "generator",
     "grad_scaler",
     "hub_kernels",
+    "jpeg",
     "lazy_bits",
     "lazy_clone",
     "lazy_modules",

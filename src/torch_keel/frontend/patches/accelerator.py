@@ -4,17 +4,14 @@ Its functions look their C++ halves up in ``torch._C`` at every call, so replaci
 imported them by name.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torch_keel.frontend import api
-
-
-def _exchange_device(index: int) -> int:
-    before = api.current_device()
-    api.set_device(index)
-    return before
+from torch_keel.frontend.api.selection import exchange_device
+from torch_keel.frontend.wrapping import replace
 
 
 def _capability(index: int) -> dict[str, Any]:
@@ -25,11 +22,11 @@ def _capability(index: int) -> dict[str, Any]:
 
 
 def install() -> None:
-    replacements = {
+    replacements: dict[str, Callable[..., Any]] = {
         "getDeviceIndex": api.current_device,
         "setDeviceIndex": api.set_device,
-        "exchangeDevice": _exchange_device,
-        "maybeExchangeDevice": _exchange_device,
+        "exchangeDevice": exchange_device,
+        "maybeExchangeDevice": exchange_device,
         "getDeviceCapability": _capability,
         "getStream": api.current_stream,
         "setStream": api.set_stream,
@@ -43,4 +40,5 @@ def install() -> None:
         "resetAccumulatedStats": lambda index: None,  # none of CUDA's running totals is kept
     }
     for name, replacement in replacements.items():
-        setattr(torch._C, f"_accelerator_{name}", replacement)
+        if hasattr(torch._C, f"_accelerator_{name}"):  # older releases lack some
+            replace(torch._C, f"_accelerator_{name}", replacement)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from torch_keel.frontend import names
+from torch_keel.frontend.constructors import replace_constructor
 from torch_keel.frontend.import_hook import when_imported
+from torch_keel.frontend.wrapping import loaded_modules, rebind
 
 
 class _Moving:
@@ -47,9 +49,8 @@ def _patch(module: ModuleType) -> None:
             return original(filename, framework, device, **options)
         return _Moving(original(filename, framework, "cpu", **options), names.resolve(torch.device(device)))
 
-    module.safe_open = safe_open  # type: ignore[attr-defined]
+    rebind(original, replace_constructor(module, "safe_open", safe_open), loaded_modules())
 
 
 def install() -> None:
     when_imported("safetensors", _patch)
-    when_imported("safetensors.torch", _patch)  # it may have taken the function by name before Keel was imported

@@ -1,4 +1,7 @@
-"""The module that PyTorch knows as ``torch.keel``: the calls in `api`, and the switch that points CUDA's at them."""
+"""The module that PyTorch knows as ``torch.keel``: the calls in `api`, and the switch that points CUDA's at them.
+
+Dynamo takes the last part of this module's name for the name of the device.
+"""
 
 from torch_keel.frontend import api as _api
 from torch_keel.frontend.api import *  # noqa: F403
