@@ -21,6 +21,13 @@ PLAIN = '"3","Café, shares","Up; then ""down"""\n"2","Cup","Two\nlines"\n'
         PLAIN.replace('"\n', '"\r\n\r\n,,\r\n').encode("cp1252"),
         ("sep=;\nlabel;title;text\n" + PLAIN.replace('","', '";"')).encode(),
         PLAIN.replace('","', '"\t"').encode("utf-16"),
+        PLAIN.replace('"3"', "3.0").replace('"2"', "2E+00").replace("é, ", "e\u0301,\xa0").encode(),
+        ("Kind of news,Title,Description\n" + PLAIN).encode(),
+        PLAIN.replace('","', '";"').replace('"3"', "3,0").encode(),
+        ('"AG" text classes; a sample, 2004\nSaved by,me\n\nValues,,\nClass,Title,Text\n' + PLAIN).encode(),
+        ("AG News,,\n# Saved: today, by me\n```csv\n" + PLAIN + "```\n").encode(),
+        ("Class,Title,Story\n" + PLAIN.replace('\n"2"', "\nClass,Title,Story\nsports")).encode(),
+        ',Description,Remarks,Title,label\n0,"Up; then ""down""",x,"Café, shares",3\n1,"Two\nlines",,Cup,2\n'.encode(),
     ],
 )
 def test_news_is_read_as_people_save_it(data, tmp_path):
@@ -33,6 +40,8 @@ def test_news_is_read_as_people_save_it(data, tmp_path):
     [
         (PLAIN + "5,a,b\n", "line 4: the class must be 1, 2, 3 or 4, not '5'"),
         ("0,a,b\n", "line 1: the class"),
+        ("A title\n#N/A,a,b\n" + PLAIN, "line 2: the class must be 1, 2, 3 or 4, not '#N/A'"),
+        ("A title\ntext,label\na,2.5\n", "line 3: the class must be 1, 2, 3 or 4, not '2.5'"),
         (PLAIN + "\n1,,\n", "line 5: there is a class but no text"),
         (PLAIN + '1,"a,b\n2,c,d\n', "line 4: .*quotation mark"),
         ("PK\3\4\0", "not a text file"),
