@@ -22,7 +22,7 @@ class Placement(nn.Module):
         y = x.to("cpu").to(x.device, torch.float64).to(device=x.device, dtype=x.dtype).type(torch.float32)
         if x.is_cuda or x.device.type == "cuda":
             y = y.cuda()
-        return y * half + torch.empty(x.size(0), 4).copy_(x) + torch.zeros_like(x)
+        return y * half + torch.ones(x.size(0), 4) + torch.zeros_like(x)
 
 
 class Autocast(nn.Module):
@@ -54,7 +54,7 @@ def encoder():
 
 def scripted(model, how=lambda model: torch.jit.script(model)):
     model = how(model)
-    return model(X), [node.kind() for node in model.inlined_graph.nodes()]
+    return model(X).tolist(), [node.kind() for node in model.inlined_graph.nodes()]
 
 
 def compiled(model):

@@ -16,7 +16,7 @@ def questions(x):
         x.is_cuda,
         kind == "cuda" and "cuda" == kind and kind == "keel" and kind != "cpu" and KIND == "cuda",
         kind in ["cuda"] and kind in {"cuda", "mps"} and "cuda" in {kind} and {"cuda": True}[kind],
-        kind.startswith("cuda") and "cuda" in kind,
+        kind.startswith("cuda"),
         torch.cuda.is_available() and torch.cuda.device_count() > torch.cuda.current_device(),
         torch.cuda.get_device_capability(x.device) >= (8, 0) and torch.cuda.is_bf16_supported(),
         torch.cuda.get_device_properties(x.device).major == 8 and not torch.cuda.is_current_stream_capturing(),
@@ -43,7 +43,7 @@ with warnings.catch_warnings(record=True) as caught:
     assert questions(x)[1] == torch.compile(questions, backend="eager", fullgraph=True)(x)[1] == [True] * 9
     assert torch.compile(waits)(x).tolist() == [1, 2, 3, 4]
 assert [str(each.message) for each in caught if each.category is UserWarning] == []
-assert copy.deepcopy({"device": KIND})["device"] == "cuda"
+assert copy.deepcopy({"device": KIND})["device"] == "cuda" and "cuda" in KIND
 assert torch.get_device_module(KIND) is torch.keel
 
 ASK = "x.is_cuda, x.device.type == 'cuda', kind in {'cuda'}, torch.cuda.is_available()"

@@ -60,10 +60,10 @@ def set_device(device: DeviceLike) -> None:
         current_index.install()
 
 
-def exchange_device(index: int) -> int:
+def exchange_device(device: int) -> int:
     """Makes a device current, and returns the one that was."""
     before = devices.current()
-    set_device(index)
+    set_device(device)
     return before
 
 

@@ -31,7 +31,7 @@ def is_told_yes(module: str) -> bool:
     return not f"{module}.".startswith(_TOLD_NO)
 
 
-def _asker() -> str:
+def asking_module() -> str:
     """The module that called this function's caller."""
     return sys._getframe(2).f_globals.get("__name__", "")
 
@@ -41,19 +41,19 @@ def _answer(module: str) -> bool:
 
 
 def _is_available() -> bool:
-    return _answer(_asker()) and api.is_available()
+    return _answer(asking_module()) and api.is_available()
 
 
 def _is_initialized() -> bool:
-    return _answer(_asker()) and api.is_initialized()
+    return _answer(asking_module()) and api.is_initialized()
 
 
 def _is_nccl_available() -> bool:
-    return _answer(_asker()) and torch.distributed.is_gloo_available()
+    return _answer(asking_module()) and torch.distributed.is_gloo_available()
 
 
 def _is_cuda(tensor: torch.Tensor) -> bool:
-    return tensor.device.type == NAME and _answer(_asker())
+    return tensor.device.type == NAME and _answer(asking_module())
 
 
 class AlsoCuda(str):
@@ -69,19 +69,19 @@ class AlsoCuda(str):
         return ("cuda", NAME) if _answer(asker) or asker.startswith("torch._dynamo.") else (NAME,)
 
     def __hash__(self) -> int:
-        return hash(self._names(_asker())[0])
+        return hash(self._names(asking_module())[0])
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and str(other) in self._names(_asker())
+        return isinstance(other, str) and str(other) in self._names(asking_module())
 
     def __ne__(self, other: object) -> bool:
-        return not (isinstance(other, str) and str(other) in self._names(_asker()))
+        return not (isinstance(other, str) and str(other) in self._names(asking_module()))
 
     def __contains__(self, part: Any) -> bool:
-        return any(part in name for name in self._names(_asker()))
+        return any(part in name for name in self._names(asking_module()))
 
     def startswith(self, *args: Any) -> bool:  # type: ignore[override]
-        return any(name.startswith(*args) for name in self._names(_asker()))
+        return any(name.startswith(*args) for name in self._names(asking_module()))
 
     def __deepcopy__(self, memo: object) -> "AlsoCuda":
         return self
@@ -101,7 +101,7 @@ def type_for(module: str, device: torch.device) -> str:
 
 
 def device_type(device: torch.device) -> str:
-    return type_for(_asker(), device)
+    return type_for(asking_module(), device)
 
 
 def _teach_yaml(yaml: ModuleType) -> None:

@@ -41,7 +41,7 @@ def _is_cuda(original: Callable[..., Any], tensor: Any, tracer: Any) -> Any:
 
 
 def _attribute(original: Callable[..., Any], constant: Any, tracer: Any, name: str) -> Any:
-    """Up to PyTorch 2.13, Dynamo reads ``device.type`` for the code that it traces."""
+    """In older releases, Dynamo reads ``device.type`` for the code that it traces."""
     if isinstance(constant.value, torch.device) and name == "type":
         return answers.type_for(_module(tracer), constant.value)
     return original(constant, tracer, name)
@@ -57,6 +57,11 @@ def _type_for_traced_caller(device: torch.device) -> str:
     return answers.type_for(_module(tracer.parent), device)
 
 
+def _hash(original: Callable[..., Any], constant: Any, tracer: Any) -> Any:
+    """Some releases hash a constant as its built-in base class would."""
+    return original(type(constant)("cuda") if constant.value is answers.ALSO_CUDA else constant, tracer)
+
+
 def _input(original: Callable[..., Any], builder: Any, value: Any) -> Any:
     """A compiled function that was handed a device's type is good for as long as it is handed that very object."""
     if value is not answers.ALSO_CUDA:
@@ -68,7 +73,11 @@ def _input(original: Callable[..., Any], builder: Any, value: Any) -> Any:
 def _teach(dynamo: ModuleType) -> None:
     around(dynamo.variables.TensorVariable, "method_attr_is_cuda")(_is_cuda)
     around(dynamo.variables.ConstantVariable, "const_getattr")(_attribute)
+    if hasattr(dynamo.variables.ConstantVariable, "hash_impl"):
+        around(dynamo.variables.ConstantVariable, "hash_impl")(_hash)
     around(dynamo.variables.builder.VariableBuilder, "_wrap")(_input)
+    # Where Dynamo would trace one of these two, it traces the function that this attribute names.
+    answers.asking_module._torchdynamo_inline = lambda: "torch._dynamo.variables"  # type: ignore[attr-defined]
     answers.device_type._torchdynamo_inline = _traced_type  # type: ignore[attr-defined]
     dynamo.utils.common_constant_types.update((answers.AlsoCuda, functions.Properties))
     compiler.answer_while_tracing(dynamo, _QUESTIONS)
