@@ -10,6 +10,7 @@ from torch_keel.frontend.wrapping import around
 
 
 def _gloo(value: Any) -> Any:
+    """Replaces an argument that names NCCL, unless it is an address such as ``tcp://nccl-host``."""
     return "gloo" if isinstance(value, str) and "nccl" in value.lower() and "://" not in value else value
 
 

@@ -24,7 +24,7 @@ DTYPES = {
     "ShortTensor": torch.int16,
 }
 
-_is_default = False
+_is_default = False  # whether one of these has been made the default tensor type
 
 
 class _LegacyType(type):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torch_keel import frontend
-from torch_keel.frontend import NAME, api, loading
+from torch_keel.frontend import NAME, api, dispatcher, loading
 from torch_keel.frontend.api.selection import DeviceProperties
 from torch_keel.frontend.import_hook import when_imported
 from torch_keel.frontend.patches.generator import Generator
@@ -108,6 +108,8 @@ def _register(dynamo: ModuleType) -> None:
     around(dynamo.trace_rules, "check")(_is_skipped)
     for name in _NOT_TRACED:
         dynamo.trace_rules.add(f"torch_keel.{name}")
+    for name in api.__all__:  # nor may it compile the parts of Python's library that these call
+        dispatcher.untraced(getattr(api, name))
     dynamo.utils.common_constant_types.add(DeviceProperties)
     answer_while_tracing(dynamo, [f"torch.{NAME}.{name}" for name in QUESTIONS])
     dynamo.variables.torch.constant_fold_functions_need_guards[torch.get_device_module(NAME).current_device] = None

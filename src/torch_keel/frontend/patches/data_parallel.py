@@ -21,7 +21,7 @@ def _move(tensor: Tensor, device: Any) -> Tensor:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor  # the callers view them as complex again
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor  # as CUDA's do: PyTorch turns it back
 
 
 def _scatter(

@@ -27,4 +27,4 @@ if __name__ == "sitecustomize":
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
     if _hook := _run("import_hook", [os.path.dirname(os.path.dirname(_HERE))]):
         _hook.when_imported("torch", _import_keel)
-    _run("sitecustomize", sys.path)  # the one that this file hides
+    _run("sitecustomize", sys.path)  # Python runs only the first that it finds, and there may be another
