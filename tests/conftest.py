@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import warnings
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ import torch_keel  # noqa: F401
 from torch_keel.plans import programs
 from torch_keel.runtime import devices
 from torch_keel.settings import settings
+
+VALIDATOR = shutil.which("spirv-val")
 
 
 def pytest_addoption(parser):
@@ -29,6 +32,9 @@ def pytest_configure(config):
     settings.set("fallback", "error")
     settings.set("autotune", False)
     devices.configure = harness.LIMITS[config.getoption("--limits")]
+    if not VALIDATOR:
+        message = "spirv-val is not installed, so the validation of kernels is skipped. It comes with SPIRV-Tools."
+        config.issue_config_time_warning(pytest.PytestWarning(message), stacklevel=2)
 
 
 @pytest.fixture(autouse=True)
@@ -38,9 +44,9 @@ def seeded_and_validated():
     programs.observers.append(built.append)
     yield
     programs.observers.remove(built.append)
-    validator = shutil.which("spirv-val")
-    for program in built if validator else ():
-        done = subprocess.run([validator, "--target-env", "vulkan1.2", "-"], input=program.code, capture_output=True)
-        # Older validators do not know cooperative matrices.
-        known = b"Invalid capability operand: 6022" not in done.stderr
-        assert not (done.returncode and known), f"{program.name}: {done.stderr.decode()}"
+    for program in built if VALIDATOR else ():
+        done = subprocess.run([VALIDATOR, "--target-env", "vulkan1.2", "-"], input=program.code, capture_output=True)
+        if b"Invalid capability operand: 6022" in done.stderr:
+            warnings.warn("spirv-val is too old to validate cooperative matrices: skipped", stacklevel=1)
+        else:
+            assert not done.returncode, f"{program.name}: {done.stderr.decode()}"
