@@ -13,9 +13,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import Strided, ceil_div, divisors, power_of_two, unravel
+from torch_keel.kernels.general.coordinates import Divisors, Strided, ceil_div, divisors, power_of_two, unravel
 from torch_keel.kernels.general.elementwise import elementwise, for_each, generate
-from torch_keel.lang import maths
+from torch_keel.lang import QuickDivisor, Size, Value, Values, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -23,14 +23,14 @@ _LARGEST_RADIX = 16  # 32 floats of data leave a GPU's registers room for the tw
 
 
 class _Source(NamedTuple):
-    """An inverse transform is a forward one between conjugates: then `sign` is -1."""
+    """The lines that a transform reads. An inverse transform is a forward one between conjugates: then `sign` is -1."""
 
     lines: Strided
-    length: Any
-    sign: Any
+    length: Size
+    sign: Value
     halved: bool  # only the first half of a Hermitian line is stored
 
-    def get(self, at: Sequence[Any], i: Any) -> k.Complex:
+    def get(self, at: Values, i: Value) -> Value:
         sign, type_ = self.sign, k.c64 if self.sign.type is k.f32 else k.c128
         if self.halved:
             sign = k.where((i == 0) | (2 * i == self.length), 0.0, k.where(2 * i > self.length, -sign, sign))
@@ -40,24 +40,27 @@ class _Source(NamedTuple):
 
 
 class _Sink(NamedTuple):
-    lines: Strided
-    kept: Any  # None if all are
-    scale: Any  # for the real and the imaginary part
+    """Where a transform's results go, and what they are multiplied by."""
 
-    def put(self, at: Sequence[Any], i: Any, z: k.Complex) -> None:
+    lines: Strided
+    kept: Size | None  # how many of each line, or None for all
+    scale: Value  # for the real and the imaginary part
+
+    def put(self, at: Values, i: Value, z: Value) -> None:
         with k.when(i < self.kept) if self.kept is not None else contextlib.nullcontext():
             self.lines.put([at[0], i, at[2]], k.Complex(z.real * self.scale.real, z.imag * self.scale.imag))
 
 
 def _source(view: View, length: int, type_: k.Type, sign: int = 1, halved: bool = False) -> _Source:
-    return _Source(Strided.of(view), length, k.Scalar(sign, type_.real), halved)
+    return _Source(Strided.of(view), length, k.passed(k.Scalar(sign, type_.real)), halved)
 
 
 def _sink(view: View, type_: k.Type, sign: int = 1, scale: float = 1, cut: bool = False) -> _Sink:
-    return _Sink(Strided.of(view), view.shape[1] if cut else None, k.Scalar(complex(scale, scale * sign), type_))
+    factors = k.passed(k.Scalar(complex(scale, scale * sign), type_))
+    return _Sink(Strided.of(view), view.shape[1] if cut else None, factors)
 
 
-def _root(power: Any, order: Any, type_: k.Type) -> k.Complex:
+def _root(power: Size, order: Size, type_: k.Type) -> Value:
     """exp(-2 pi i power / order), for 0 <= power < order."""
     nearest = k.where(2 * power > order, power - order, power)
     if isinstance(order, int):
@@ -67,16 +70,16 @@ def _root(power: Any, order: Any, type_: k.Type) -> k.Complex:
     return k.Complex(cosine, sine)
 
 
-def _turned(z: k.Complex, power: int, order: int) -> k.Complex:
+def _turned(z: Value, power: int, order: int) -> Value:
     quarters, rest = divmod(4 * power, order)
     if rest:
-        return z * cmath.exp(-2j * cmath.pi * power / order)
+        return z * k.const(cmath.exp(-2j * cmath.pi * power / order), z.type)
     for _ in range(quarters % 4):
         z = k.Complex(z.imag, -z.real)
     return z
 
 
-def _butterfly(values: list[k.Complex]) -> list[k.Complex]:
+def _butterfly(values: list[Value]) -> list[Value]:
     count = len(values)
     if count == 1:
         return values
@@ -90,9 +93,9 @@ def _butterfly(values: list[k.Complex]) -> list[k.Complex]:
     return results
 
 
-def _twiddled(values: list[k.Complex], power: Any, order: Any) -> list[k.Complex]:
+def _twiddled(values: list[Value], power: Size, order: Size) -> list[Value]:
     """Value i times root ** (i * power). Each factor is a product of few exact roots, so errors do not pile up."""
-    roots: dict[int, k.Complex] = {}
+    roots: dict[int, Value] = {}
     for i in range(1, len(values)):
         part = i & -i if i & (i - 1) else i // 2
         roots[i] = _root(power * i, order, values[0].type.real) if i in (1, 4) else roots[part] * roots[i - part]
@@ -102,10 +105,10 @@ def _twiddled(values: list[k.Complex], power: Any, order: Any) -> list[k.Complex
 class _Pass(NamedTuple):
     """Joins transforms of length `done`, a block of them at a time. A block's items lie `apart` along the line."""
 
-    count: Any  # of blocks
-    sizes: Any  # to unravel a block's number
-    done: Any  # None in the first pass
-    apart: Any
+    blocks: Size  # how many
+    sizes: Divisors  # to unravel a block's number
+    done: QuickDivisor | None  # None in the first pass
+    apart: Size
 
 
 def _stockham(
@@ -117,16 +120,17 @@ def _stockham(
     """
     length, team, me = math.prod(radices), k.group_size() // blocks, k.local_id()
     type_ = k.c64 if source.sign.type is k.f32 else k.c128
-    table: Any = k.shared(type_, blocks * _pitch(length)) if len(radices) > 1 else None
+    if len(radices) > 1:
+        table = k.shared(type_, blocks * _pitch(length))
     done = 1
     for stage, radix in enumerate(radices):
         first, last, count = stage == 0, stage == len(radices) - 1, length // radix
         block, lane = (me % blocks, me // blocks) if across[not first] else (me // team, me % team)
         number = k.group_id() * blocks + block
-        at = unravel(k.least(number, work.count - 1), work.sizes)
+        at = unravel(k.least(number, work.blocks - 1), work.sizes)
         span, within = (1, 0) if work.done is None else (k.size_of(work.done), at[1] % work.done)
 
-        def slot(item: Any) -> Any:
+        def slot(item: Value) -> Value:
             return block * _pitch(length) + item + (item >> 4)
 
         results = []
@@ -146,7 +150,7 @@ def _stockham(
         if not (first or last):
             k.barrier()
         for wanted, base, values in results:
-            with k.when(wanted & (number < work.count) if last else wanted):
+            with k.when(wanted & (number < work.blocks) if last else wanted):
                 for i, z in enumerate(values):
                     if last:
                         sink.put(at, (at[1] - within) * length + within + (base + i * done) * span, z)
@@ -189,37 +193,38 @@ def _passes(plan: Plan, source: _Source, sink: _Sink, shape: Sequence[int], type
         team, apart = min(part // radices[0], size), length // part
         blocks = min(size // team, room // part) if len(radices) > 1 else size
         between = spare[i % 2] if i + 1 < len(lengths) else None
-        work = _Pass(outer * apart * inner, divisors((outer, apart, inner)), k.Divisor(done) if i else None, apart)
+        count = outer * apart * inner
+        work = _Pass(count, divisors((outer, apart, inner)), k.passed(k.Divisor(done)) if i else None, apart)
         across = (apart * inner > 1, done * inner > 1) if len(radices) > 1 else (True, True)
         arguments = (source, _sink(between, type_) if between else sink, work)
         options: dict[str, Any] = {"radices": radices, "blocks": blocks, "across": across}
         cost = 40 * len(radices) * part // team
-        plan.launch(_stockham, ceil_div(work.count, blocks), blocks * team, *arguments, cost=cost, **options)
+        plan.launch(_stockham, ceil_div(count, blocks), blocks * team, *arguments, cost=cost, **options)
         source, done = _source(between, length, type_) if between else source, done * part
 
 
-def _chirp(i: Any, length: Any, type_: k.Type) -> k.Complex:
+def _chirp(i: Value, length: Size, type_: k.Type) -> Value:
     wide = k.cast(i, k.u64)
     return _root(k.cast(wide * wide % k.cast(2 * length, k.u64), k.i64), k.cast(2 * length, k.i64), type_)
 
 
-def _chirped(at: list[Any], source: _Source) -> Any:
+def _chirped(at: Values, source: _Source) -> Value:
     inside = at[1] < source.length
     return k.where(
         inside, source.get(at, k.where(inside, at[1], 0)) * _chirp(at[1], source.length, source.sign.type), 0
     )
 
 
-def _filter(at: list[Any], length: Any, padded: Any, type_: k.Type) -> Any:
+def _filter(at: Values, length: Value, padded: Value, type_: k.Type) -> Value:
     i = k.least(at[1], padded - at[1])
-    return k.where(i < length, _chirp(i, length, type_).conj(), 0)
+    return k.where(i < length, k.conj(_chirp(i, length, type_)), 0)
 
 
-def _product(a: Any, b: Any) -> Any:
+def _product(a: Value, b: Value) -> Value:
     return a * b
 
 
-def _unchirped(at: list[Any], lines: Strided, sink: _Sink, length: Any) -> None:
+def _unchirped(at: Values, lines: Strided, sink: _Sink, length: Value) -> None:
     z = lines.get(at)
     sink.put(at, at[1], z * _chirp(at[1], length, z.type.real))
 

@@ -4,7 +4,7 @@ A kernel is a plain function that `Plan.launch` traces. Its positional arguments
 its keyword arguments are part of its identity.
 """
 
-from torch_keel.lang.arguments import Const, Divisor, Late, Rows, Scalar, Static, size_of
+from torch_keel.lang.arguments import Const, Divider, Divisor, Late, QuickDivisor, Rows, Scalar, Static, size_of
 from torch_keel.lang.arrays import Array, private, shared
 from torch_keel.lang.buffers import Buffer
 from torch_keel.lang.control import (
@@ -27,6 +27,7 @@ from torch_keel.lang.encoding import decode, encode, rounded
 from torch_keel.lang.groups import (
     LEFT,
     RIGHT,
+    State,
     group_reduce,
     group_sum,
     load_matrix,
@@ -95,19 +96,20 @@ from torch_keel.lang.types import (
     uint64,
     unsigned,
 )
-from torch_keel.lang.values import Complex, Value, const
+from torch_keel.lang.unpacking import TracedRows, as_int, passed
+from torch_keel.lang.values import Complex, Condition, Number, Numbers, Size, Sizes, Value, Values, const
 
 __all__ = [
-    "Array", "Buffer", "Complex", "Const", "Divisor", "ELEMENTS", "Element", "KernelError", "LEFT", "Late",
-    "PASS_STEPS", "RIGHT", "Rows", "Scalar", "Static",
-    "Target", "Type", "UnsupportedError", "Value", "Var", "barrier",
-    "bfloat16", "bitcast", "bool8", "boolean", "break_if", "buffer_barrier", "c128", "c64", "cast", "complex128",
-    "complex32", "complex64", "conj", "const", "copysign", "count_bits", "current_target", "decode", "encode",
-    "exact", "f32", "f64", "fault", "float16", "float32", "float64", "fma", "forever", "global_id", "greatest",
-    "group_id", "group_reduce", "group_size", "group_sum", "highest_bit", "holder", "i32", "i64", "index_type",
-    "int16", "int32", "int64", "int8", "isinf", "isnan", "least", "load_matrix", "load_sums", "local_id", "loop",
-    "maximum", "minimum", "multiply_high", "multiply_matrices", "native", "otherwise", "private", "rounded",
-    "scale_matrix", "shared",
-    "shuffle", "shuffle_xor", "signbit", "signed", "size_of", "store_matrix", "subgroup_barrier", "subgroup_size",
-    "u32", "u64", "uint16", "uint32", "uint64", "uint8", "unsigned", "var", "when", "where", "zero_matrix",
+    "Array", "Buffer", "Complex", "Condition", "Const", "Divider", "Divisor", "ELEMENTS", "Element", "KernelError",
+    "LEFT", "Late", "Number", "Numbers", "PASS_STEPS", "QuickDivisor", "RIGHT", "Rows", "Scalar", "Size", "Sizes",
+    "State", "Static", "Target", "TracedRows", "Type", "UnsupportedError", "Value", "Values", "Var", "as_int",
+    "barrier", "bfloat16", "bitcast", "bool8", "boolean", "break_if", "buffer_barrier", "c128", "c64", "cast",
+    "complex128", "complex32", "complex64", "conj", "const", "copysign", "count_bits", "current_target", "decode",
+    "encode", "exact", "f32", "f64", "fault", "float16", "float32", "float64", "fma", "forever", "global_id",
+    "greatest", "group_id", "group_reduce", "group_size", "group_sum", "highest_bit", "holder", "i32", "i64",
+    "index_type", "int16", "int32", "int64", "int8", "isinf", "isnan", "least", "load_matrix", "load_sums", "local_id",
+    "loop", "maximum", "minimum", "multiply_high", "multiply_matrices", "native", "otherwise", "passed", "private",
+    "rounded", "scale_matrix", "shared", "shuffle", "shuffle_xor", "signbit", "signed", "size_of", "store_matrix",
+    "subgroup_barrier", "subgroup_size", "u32", "u64", "uint16", "uint32", "uint64", "uint8", "unsigned", "var", "when",
+    "where", "zero_matrix",
 ]  # fmt: skip

@@ -12,13 +12,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 from torch_keel.lang.scalars import cast, highest_bit, multiply_high
 from torch_keel.lang.target import KernelError, Lowering
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Element, Type, boolean, f32, f64, i32, i64, u32, u64
-from torch_keel.lang.values import Value, fit
+from torch_keel.lang.values import Condition, Number, Size, Value, fit
 
 _CODES = {i32: "i", u32: "I", i64: "q", u64: "Q", f32: "f", f64: "d", boolean: "I"}
 _PLAIN_INDEX = 2**30  # leaves room for a kernel to round a size up, or to add two
@@ -65,6 +65,8 @@ class Late:
 
 
 class Scalar:
+    """A number, or a late one, that the kernel gets as a value of the given type."""
+
     __slots__ = ("type", "value")
 
     def __init__(self, value: Any, type_: Type) -> None:
@@ -72,6 +74,8 @@ class Scalar:
 
 
 class Divisor:
+    """A size that the kernel will divide indices by. It arrives as a QuickDivisor."""
+
     __slots__ = ("value",)
 
     def __init__(self, value: int) -> None:
@@ -96,40 +100,47 @@ def _magic(divisor: int) -> int:
 class QuickDivisor:
     """Divides indices by a multiplication and a shift. `value` is the divisor itself."""
 
-    def __init__(self, value: Any, magic: Value | None) -> None:
+    def __init__(self, value: Value, magic: Value | None) -> None:
         self.value, self._magic = value, magic
 
-    def __rfloordiv__(self, x: Any) -> Any:
+    def __rfloordiv__(self, x: Size) -> Value:
         if self._magic is None:
             return x // self.value
         x, shift = cast(x, u32), highest_bit(self.value - 1) + 1
         return cast((multiply_high(x, self._magic) + x) >> shift, i32)  # an index has 31 bits, so the sum fits
 
-    def __rdivmod__(self, x: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, x: Size) -> tuple[Value, Value]:
         quotient = self.__rfloordiv__(x)
         return quotient, x - quotient * self.value
 
-    def __rmod__(self, x: Any) -> Any:
+    def __rmod__(self, x: Size) -> Value:
         return self.__rdivmod__(x)[1]
 
 
+Divider = QuickDivisor | Size  # whatever an index can be divided by
+
+
+@overload
+def size_of(divisor: QuickDivisor | Value) -> Value: ...
+@overload
+def size_of(divisor: Divisor | int) -> int: ...
 def size_of(divisor: Any) -> Any:
     """The number in a traced Divisor, or a number itself."""
     return getattr(divisor, "value", divisor)
 
 
 class Positions(NamedTuple):
-    """Stands in for a buffer whose every element is its own index."""
+    """What a kernel gets for a view of positions. It reads like a buffer whose every element is its own index."""
 
-    first: Any
-    end: Any  # unused, but it makes the kernel wide when positions are
+    first: Size
+    end: Size  # unused, but it makes the kernel wide when positions are
 
-    def load(self, index: Any, count: int, mask: Any = True) -> list[Any]:
+    def load(self, index: Size, count: int, mask: Condition = True) -> list[Size]:
         first = self.first + index
         current().multiples[id(first)] = count
         return [first + i for i in range(count)]
 
-    def get(self, index: Any, mask: Any = True, other: Any = None) -> Any:
+    def get(self, index: Size, mask: Condition = True, other: Number | None = None) -> Size:
         return self.first + index
 
 
@@ -240,5 +251,5 @@ class Packing:
         return struct.Struct("".join(self.codes))
 
 
-def _to_float32(x: Any) -> Any:
+def _to_float32(x: float) -> float:
     return x if -3e38 < x < 3e38 else fit(x, f32)

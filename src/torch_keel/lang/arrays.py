@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from torch_keel.lang import ir
 from torch_keel.lang.buffers import join, split
 from torch_keel.lang.scalars import cast, where
 from torch_keel.lang.target import KernelError, UnsupportedError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Type, boolean, f64, u32, vector
-from torch_keel.lang.values import Complex, as_type, emit
+from torch_keel.lang.values import Complex, Number, Numbers, Size, Value, as_type, emit
 
 
 class Array:
@@ -33,7 +30,7 @@ class Array:
             if trace.shared_bytes > trace.target.shared_memory:
                 raise KernelError(f"{trace.shared_bytes} bytes of shared memory, of {trace.target.shared_memory}")
 
-    def _place(self, index: Any, count: int) -> list[Any]:
+    def _place(self, index: Size, count: int) -> list[Value]:
         trace, index = current(), cast(index, u32)
         if trace.lowering.checked:
             inside = (index <= self.length - count) & (index % count == 0)
@@ -44,7 +41,7 @@ class Array:
         item = index >> (self.width.bit_length() - 1)
         return [item] if count == self.width else [item, index & (self.width - 1)]
 
-    def load(self, index: Any, count: int) -> list[Any]:
+    def load(self, index: Size, count: int) -> list[Value]:
         """`count` neighbours. If that is a multiple of the width, so must the index be."""
         if self.type.is_complex:
             return [Complex(*pair) for pair in zip(*(part.load(index, count) for part in self._parts), strict=True)]
@@ -55,24 +52,24 @@ class Array:
         ]
         return [cast(part, self.type) for each in reads for part in split(each)]
 
-    def store(self, index: Any, values: Sequence[Any]) -> None:
+    def store(self, index: Size, values: Numbers) -> None:
         if self.type.is_complex:
-            values = [cast(z, self.type) for z in values]
-            self._parts[0].store(index, [z.real for z in values])
-            self._parts[1].store(index, [z.imag for z in values])
+            pairs = [cast(z, self.type) for z in values]
+            self._parts[0].store(index, [z.real for z in pairs])
+            self._parts[1].store(index, [z.imag for z in pairs])
             return
-        values = [cast(as_type(x, self.type), self._held) for x in values]
+        held = [cast(as_type(x, self.type), self._held) for x in values]
         step = self.width if len(values) % self.width == 0 else 1
         for i in range(0, len(values), step):
-            emit("write", None, join(values[i : i + step]), *self._place(index + i, step), detail=self.declared)
+            emit("write", None, join(held[i : i + step]), *self._place(index + i, step), detail=self.declared)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Size) -> Value:
         return self.load(index, 1)[0]
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Size, value: Number) -> None:
         self.store(index, [value])
 
-    def atomic(self, op: str, index: Any, value: Any) -> Any:
+    def atomic(self, op: str, index: Size, value: Number) -> Value:
         """Atomic "add", "min" or "max" on 32-bit integers in shared memory; gives the old value."""
         if not self.type.is_integer or self.type.bits != 32 or self.declared.space != "shared":
             raise KernelError("atomics on arrays are for 32-bit integers in shared memory")
@@ -81,6 +78,7 @@ class Array:
 
 
 def shared(type_: Type, length: int, width: int = 1) -> Array:
+    """An array that the whole workgroup sees. Put a `barrier` between one invocation's write and another's read."""
     return Array("shared", type_, length, width)
 
 

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 from torch_keel.lang.control import Var, when
 from torch_keel.lang.encoding import decode, encode
 from torch_keel.lang.ir import Access
@@ -12,19 +9,19 @@ from torch_keel.lang.scalars import where
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Element, Type, u32, u64, vector
-from torch_keel.lang.values import Value, as_index, as_type, const, emit, pure
+from torch_keel.lang.values import Condition, Number, Numbers, Size, Value, Values, as_index, as_type, const, emit, pure
 
 WIDEST = 16  # bytes in one access
 
 
-def split(joined: Value) -> list[Any]:
+def split(joined: Value) -> list[Value]:
     if joined.type.kind != "vector":
         return [joined]
     assert joined.type.part
     return [pure("extract", joined.type.part, joined, detail=i) for i in range(joined.type.shape[0])]
 
 
-def join(parts: Sequence[Any]) -> Any:
+def join(parts: Values) -> Value:
     return parts[0] if len(parts) == 1 else pure("construct", vector(parts[0].type, len(parts)), *parts)
 
 
@@ -54,7 +51,7 @@ class Buffer:
             raise KernelError(f"cannot move {count} {self.element} at once: use a power of two")
         return [Access(skip, size) for skip in range(0, total, size)]
 
-    def load_words(self, index: Any, count: int = 1, mask: Any = True) -> list[Any]:
+    def load_words(self, index: Size, count: int = 1, mask: Condition = True) -> list[Value]:
         """The bits of `count` elements, undecoded, or zeros where the mask is false."""
         trace, word = current(), self._word
         trace.reads.add(self._name)
@@ -73,32 +70,32 @@ class Buffer:
         loads = [emit("load", type_, self._node, index, detail=access) for access in accesses]
         return [part for each in loads for part in split(each)]
 
-    def store_words(self, index: Any, count: int, words: Sequence[Any]) -> None:
+    def store_words(self, index: Size, count: int, words: Values) -> None:
         current().writes.add(self._name)
         accesses, index = self._accesses(count), as_index(index)
         each = len(words) // len(accesses)
         for i, access in enumerate(accesses):
             emit("store", None, self._node, index, *words[i * each : (i + 1) * each], detail=access)
 
-    def load(self, index: Any, count: int, mask: Any = True) -> list[Any]:
+    def load(self, index: Size, count: int, mask: Condition = True) -> list[Value]:
         """`count` neighbours in one access. Where the mask is false, nothing is read and they are zero."""
         return decode(self.load_words(index, count, mask), self.element, count)
 
-    def store(self, index: Any, values: Sequence[Any]) -> None:
-        self.store_words(index, len(values), encode(list(values), self.element))
+    def store(self, index: Size, values: Numbers) -> None:
+        self.store_words(index, len(values), encode(values, self.element))
 
-    def get(self, index: Any, mask: Any = True, other: Any = None) -> Any:
+    def get(self, index: Size, mask: Condition = True, other: Number | None = None) -> Value:
         """`x[index]` where the mask is true; elsewhere nothing is read, and the result is `other` or zero."""
         value = self.load(index, 1, mask)[0]
         return value if other is None else where(mask, value, other)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: Size) -> Value:
         return self.load(index, 1)[0]
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: Size, value: Number) -> None:
         self.store(index, [value])
 
-    def atomic(self, op: str, index: Any, value: Any) -> Any:
+    def atomic(self, op: str, index: Size, value: Number) -> Value:
         """Atomic "add", "min" or "max"; gives the old value. A float sum's order varies from run to run."""
         trace = current()
         if not trace.target.has_atomic(op, self.element):

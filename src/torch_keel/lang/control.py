@@ -2,26 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Generic, TypeVar, overload
 
 from torch_keel.lang.ir import Array, Block
 from torch_keel.lang.scalars import cast
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Type, boolean, i32, i64, u32
-from torch_keel.lang.values import Complex, Value, as_type, const, emit, pure, type_of
+from torch_keel.lang.values import (
+    Complex,
+    Condition,
+    Number,
+    Numbers,
+    Size,
+    Value,
+    Values,
+    as_type,
+    const,
+    emit,
+    pure,
+    type_of,
+)
 
 FAULT_BYTES = 64  # a code and three numbers, then room for the checked lowering's stray accesses
 FAULT_NUMBERS = 3
 
+Held = TypeVar("Held", covariant=True)
 
-class Var:
-    """A mutable value, or tuple of values: read and assign `.value`."""
 
+class Var(Generic[Held]):
+    """A mutable value, or nested tuples of values: read and assign `.value`."""
+
+    @overload
+    def __init__(self: Var[Value], initial: Number, type_: Type | None = None) -> None: ...
+    @overload
+    def __init__(self: Var[tuple[Value, ...]], initial: Numbers, type_: Type | None = None) -> None: ...
+    @overload
+    def __init__(self: Var[Sequence[Values]], initial: Sequence[Numbers], type_: Type | None = None) -> None: ...
+    @overload
+    def __init__(self: Var[Sequence[Sequence[Values]]], initial: Sequence[Sequence[Numbers]]) -> None: ...
     def __init__(self, initial: Any, type_: Type | None = None) -> None:
-        self._parts: list[Var] = []
+        self._parts: list[Var[Value]] = []
         self._is_tuple = isinstance(initial, tuple | list)
         if self._is_tuple:
             self._parts = [Var(each, type_) for each in initial]
@@ -36,12 +59,8 @@ class Var:
         self.value = initial
 
     @property
-    def value(self) -> Any:
-        if self._is_tuple:
-            return tuple(part.value for part in self._parts)
-        if self._parts:
-            return Complex(*(part.value for part in self._parts))
-        return emit("read", self._type, detail=self._array)
+    def value(self) -> Held:
+        return self._read()
 
     @value.setter
     def value(self, new: Any) -> None:
@@ -54,12 +73,20 @@ class Var:
         for part, each in zip(self._parts, new, strict=True):
             part.value = each
 
+    def _read(self) -> Any:
+        if self._is_tuple:
+            return tuple(part.value for part in self._parts)
+        if self._parts:
+            return Complex(*(part.value for part in self._parts))
+        return emit("read", self._type, detail=self._array)
+
 
 var = Var
 
 
 @contextmanager
-def when(condition: Any) -> Iterator[None]:
+def when(condition: Condition) -> Iterator[None]:
+    """The kernel's `if`. Python runs the body once, whatever the condition, to trace it."""
     block = Block()
     emit("if", None, as_type(condition, boolean), detail=[block])
     with current().nested(block):
@@ -89,7 +116,7 @@ def forever(rolled: bool = False) -> Iterator[None]:
     trace.loop_depth -= 1
 
 
-def break_if(condition: Any) -> None:
+def break_if(condition: Condition) -> None:
     if not current().loop_depth:
         raise KernelError("`break_if` is outside any loop")
     with when(condition):
@@ -97,8 +124,8 @@ def break_if(condition: Any) -> None:
 
 
 @contextmanager
-def loop(start: Any, stop: Any = None, step: Any = 1, rolled: bool = False) -> Iterator[Any]:
-    """Like `range`, with a positive step. To unroll, use Python's own `for`. If `rolled`, the driver should not."""
+def loop(start: Size, stop: Size | None = None, step: Size = 1, rolled: bool = False) -> Iterator[Value]:
+    """Like `range`, with a positive step. To unroll, use Python's own `for`. `rolled` asks the driver not to."""
     if stop is None:
         start, stop = 0, start
     bounds = (start, stop, step)
@@ -124,21 +151,21 @@ def group_size() -> int:
     return current().function.group_size
 
 
-def group_id() -> Any:
+def group_id() -> Value:
     """The workgroup's number in its launch, however large, as an index."""
     return current().group
 
 
-def local_id() -> Any:
+def local_id() -> Value:
     """The invocation's number in its workgroup, as an i32."""
     return cast(pure("local_id", u32), i32)
 
 
-def global_id() -> Any:
+def global_id() -> Value:
     return group_id() * group_size() + local_id()
 
 
-def fault(kind: type[Exception], message: str, *numbers: Any) -> None:
+def fault(kind: type[Exception], message: str, *numbers: Size) -> None:
     """Reports bad data, such as an index out of range. The launch's outputs then raise `kind` when read.
 
     The message may have a `{}` for each of up to three integers. The kernel goes on, and must skip the access.

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from torch_keel.lang import types
 from torch_keel.lang.scalars import bitcast, cast, copysign, greatest, isnan, least, where
 from torch_keel.lang.trace import current, exact
 from torch_keel.lang.types import Element, f32, i32, u32, unsigned
-from torch_keel.lang.values import Complex, Value, const, pure
+from torch_keel.lang.values import Complex, Number, Numbers, Value, Values, const, pure
 
 
-def _field(word: Any, element: Element, shift: int) -> Any:
+def _field(word: Value, element: Element, shift: int) -> Value:
     """The narrow element that starts at bit `shift` of a u32."""
     bits = 8 * element.size
     if element is types.float16:
@@ -24,7 +23,7 @@ def _field(word: Any, element: Element, shift: int) -> Any:
     return cast((word >> shift) & ((1 << bits) - 1), element.type)
 
 
-def decode(words: list[Any], element: Element, count: int) -> list[Any]:
+def decode(words: Values, element: Element, count: int) -> list[Value]:
     """`count` elements from words, which are u64 for 64-bit numbers and u32 for the rest."""
     if element.part:
         parts = decode(words, element.part, 2 * count)
@@ -35,7 +34,7 @@ def decode(words: list[Any], element: Element, count: int) -> list[Any]:
     return [_field(words[word], element, 8 * byte) for word, byte in places]
 
 
-def _half_bits(x: Value) -> Any:
+def _half_bits(x: Value) -> Value:
     """Rounds to nearest even, with integers, for devices that do not promise to."""
     bits = bitcast(x, u32) & 0x7FFFFFFF
     normal = (bits - (112 << 23) + 0xFFF + ((bits >> 13) & 1)) >> 13
@@ -45,7 +44,7 @@ def _half_bits(x: Value) -> Any:
     return where(isnan(x), 0x7E00, result) | ((bitcast(x, u32) >> 16) & 0x8000)
 
 
-def _narrow_bits(x: Any, element: Element) -> Any:
+def _narrow_bits(x: Value, element: Element) -> Value:
     if element is types.float16:
         return _half_bits(x)
     if element is types.bfloat16:
@@ -54,11 +53,12 @@ def _narrow_bits(x: Any, element: Element) -> Any:
     return cast(x, u32) & ((1 << (8 * element.size)) - 1)
 
 
-def encode(values: list[Any], element: Element) -> list[Any]:
-    """The words that hold some values, which are first converted to the element's type."""
-    values = [cast(x, element.type) for x in values]
+def encode(numbers: Numbers, element: Element) -> list[Value]:
+    """The words that hold some numbers, which are first converted to the element's type."""
     if element.part:
-        return encode([part for z in values for part in (z.real, z.imag)], element.part)
+        pairs = [cast(x, element.type) for x in numbers]
+        return encode([part for z in pairs for part in (z.real, z.imag)], element.part)
+    values = [cast(x, element.type) for x in numbers]
     if element.size >= 4:
         return [bitcast(x, unsigned(x.type)) for x in values]
     per_word = 4 // element.size
@@ -74,8 +74,11 @@ def encode(values: list[Any], element: Element) -> list[Any]:
     return words
 
 
-def _to_half_precision(x: Value) -> Any:
-    """By adding a number whose last digit is the half's. Drivers drop a conversion there and back."""
+def _to_half_precision(x: Value) -> Value:
+    """Adds and takes away a number so large that the sum keeps only the digits that a half would.
+
+    Converting to a half and back would not do, since drivers optimise that away.
+    """
     exponent = least(greatest(bitcast(x, u32) & 0x7F800000, 113 << 23), 143 << 23)
     shift = bitcast(exponent + (13 << 23), f32)
     with exact():
@@ -83,7 +86,7 @@ def _to_half_precision(x: Value) -> Any:
     return copysign(where(size > 65504, math.inf, size), x)
 
 
-def rounded(x: Any, element: Element) -> Any:
+def rounded(x: Number, element: Element) -> Value:
     """What storing `x` as the element and loading it again would give."""
     if (element.part or element).size >= 4 or element is types.bool8:
         return cast(x, element.type)

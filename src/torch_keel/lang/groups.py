@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from torch_keel.lang import types
 from torch_keel.lang.arrays import Array, shared
@@ -12,9 +11,10 @@ from torch_keel.lang.scalars import bitcast, cast
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import bf16, f16, f32, u32, u64
-from torch_keel.lang.values import Complex, Value, const, emit, pure
+from torch_keel.lang.values import Complex, Size, Value, Values, const, emit, pure
 
 LEFT, RIGHT, SUM = 0, 1, 2  # a matrix's role in a product
+State = tuple[Value, ...]  # what a reduction carries
 
 
 def subgroup_size() -> int:
@@ -23,7 +23,7 @@ def subgroup_size() -> int:
     return size if group_size() % size == 0 else 1
 
 
-def _exchange(op: str, x: Any, lane: Any) -> Any:
+def _exchange(op: str, x: Value, lane: Size) -> Value:
     if subgroup_size() == 1:
         return x
     current().function.uses_subgroups = True
@@ -38,16 +38,19 @@ def _exchange(op: str, x: Any, lane: Any) -> Any:
     return emit(op, x.type, x, cast(lane, u32))
 
 
-def shuffle(x: Any, lane: Any) -> Any:
+def shuffle(x: Value, lane: Size) -> Value:
     """The `x` of another lane of the subgroup. All its lanes must take part."""
     return _exchange("shuffle", x, lane)
 
 
-def shuffle_xor(x: Any, mask: Any) -> Any:
+def shuffle_xor(x: Value, mask: Size) -> Value:
+    """`shuffle` from the lane whose number differs from this one's in the bits of the mask."""
     return _exchange("shuffle_xor", x, mask)
 
 
-def group_reduce(state: Sequence[Any], combine: Callable[[Any, Any], Any], width: int, stride: int = 1) -> Any:
+def group_reduce(
+    state: Values, combine: Callable[[State, State], Iterable[Value]], width: int, stride: int = 1
+) -> State:
     """Combines tuples across teams of `width` invocations, `stride` apart, and gives the result to each.
 
     Both are powers of two; the whole workgroup must call it. `combine` must not care about order.
@@ -66,11 +69,11 @@ def group_reduce(state: Sequence[Any], combine: Callable[[Any, Any], Any], width
     if current().loop_depth:
         barrier()  # the last iteration may still be reading
 
-    def write(values: Any) -> None:
+    def write(values: Iterable[Value]) -> None:
         for array, x in zip(arrays, values, strict=True):
             array[slot] = x
 
-    def read(at: Any) -> Any:
+    def read(at: Value) -> State:
         return tuple(array[at] for array in arrays)
 
     leader = me % distance < stride
@@ -88,7 +91,7 @@ def group_reduce(state: Sequence[Any], combine: Callable[[Any, Any], Any], width
     return partial[0]
 
 
-def group_sum(x: Any, width: int | None = None) -> Any:
+def group_sum(x: Value, width: int | None = None) -> Value:
     return group_reduce((x,), lambda a, b: (a[0] + b[0],), width or group_size())[0]
 
 
@@ -107,7 +110,7 @@ def zero_matrix(shape: tuple[int, int, int]) -> Value:
     return pure("construct", _matrix_type(SUM, shape, f32), const(0.0, f32))
 
 
-def _items(array: Array, start: Any, stride: int) -> tuple[Any, Any]:
+def _items(array: Array, start: Size, stride: int) -> tuple[Value, Value]:
     return cast(start, u32) // array.width, const(stride // array.width, u32)
 
 
@@ -116,21 +119,21 @@ def load_matrix(
     shape: tuple[int, int, int],
     element: types.Element,
     array: Array,
-    start: Any,
+    start: Size,
     stride: int,
     by_column: bool,
-) -> Any:
+) -> Value:
     """Operands are pairs of halves in a shared array of u32. `start` and `stride` count the array's values."""
     type_ = _matrix_type(role, shape, bf16 if element is types.bfloat16 else f16)
     return emit("load_matrix", type_, *_items(array, start, stride), detail=(array.declared, by_column))
 
 
-def load_sums(shape: tuple[int, int, int], array: Array, start: Any, stride: int) -> Value:
+def load_sums(shape: tuple[int, int, int], array: Array, start: Size, stride: int) -> Value:
     """The reverse of `store_matrix`."""
     return emit("load_matrix", _matrix_type(SUM, shape, f32), *_items(array, start, stride), detail=(array.declared, 0))
 
 
-def store_matrix(matrix: Value, array: Array, start: Any, stride: int, by_column: bool = False) -> None:
+def store_matrix(matrix: Value, array: Array, start: Size, stride: int, by_column: bool = False) -> None:
     emit("store_matrix", None, matrix, *_items(array, start, stride), detail=(array.declared, by_column))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch_keel.lang.addressing import use_addresses
 from torch_keel.lang.control import Var, fault, when
@@ -34,7 +33,7 @@ class Traced:
 
 
 def trace_kernel(
-    kernel: Kernel, signature: Any, options: dict[str, Any], size: int, target: Target, lowering: Lowering
+    kernel: Kernel, signature: object, options: dict[str, object], size: int, target: Target, lowering: Lowering
 ) -> Traced:
     trace = record(kernel, signature, options, size, target, lowering)
     with trace.active():
@@ -43,7 +42,7 @@ def trace_kernel(
 
 
 def record(
-    kernel: Kernel, signature: Any, options: dict[str, Any], size: int, target: Target, lowering: Lowering
+    kernel: Kernel, signature: object, options: dict[str, object], size: int, target: Target, lowering: Lowering
 ) -> Trace:
     """Calls the kernel on traced values. The IR then names buffers and arguments, and has no addresses."""
     if size > target.max_invocations:

@@ -24,6 +24,8 @@ class KernelError(TypeError):
 
 @dataclass(frozen=True)
 class Target:
+    """What planners and kernels may know of a device. The defaults are the least that Vulkan allows."""
+
     features: frozenset[str] = frozenset()
     subgroup_size: int = 1  # 1 without subgroup operations
     shared_memory: int = 16384
@@ -48,6 +50,8 @@ class Target:
 
 
 class Lowering(NamedTuple):
+    """Which variant of a kernel is built. The runtime chooses, and `addressing` says what each does."""
+
     wide: bool = False  # 64-bit indices
     paged: bool = False  # addresses go through a page table
     checked: bool = False  # every access is tested against its extent

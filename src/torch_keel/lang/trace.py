@@ -15,11 +15,14 @@ _local = threading.local()
 
 
 class Trace:
+    """One kernel while it is traced: the IR so far, and where the next node goes."""
+
     def __init__(self, name: str, group_size: int, target: Target, lowering: Lowering) -> None:
         self.function = Function(name, group_size)
         self.target, self.lowering = target, lowering
         self.index: Type = i64 if lowering.wide else i32
         self.block = self.function.body
+        # Values and variables are `Any` here, because their modules import this one.
         self.known: dict[tuple[Any, ...], Any] = {}  # pure nodes, to reuse
         self.constants: dict[tuple[Type, object], Any] = {}
         self.multiples: dict[int, int] = {}  # by a value's id, a power of two that is known to divide it

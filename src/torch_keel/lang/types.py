@@ -8,6 +8,8 @@ from functools import cached_property
 
 @dataclass(frozen=True, eq=False)
 class Type:
+    """What a value is computed as. There is one object for each type, so compare them with `is`."""
+
     name: str
     kind: str  # bool, int, uint, float, complex, vector or matrix
     bits: int

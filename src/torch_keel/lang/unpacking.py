@@ -2,14 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, overload
 
-from torch_keel.lang.arguments import Divisor, QuickDivisor, Rows
+from torch_keel.lang.arguments import Divisor, QuickDivisor, Region, Rows, Scalar
 from torch_keel.lang.buffers import Buffer
 from torch_keel.lang.ir import Binding, Name
+from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Element, Type, boolean, f32, u32
-from torch_keel.lang.values import Complex, Value, as_index, emit
+from torch_keel.lang.values import Complex, Size, Value, as_index, emit
+
+
+@overload
+def passed(argument: Region) -> Buffer: ...
+@overload
+def passed(argument: Divisor) -> QuickDivisor: ...
+@overload
+def passed(argument: Scalar | float) -> Value: ...
+def passed(argument: object) -> object:
+    """The argument itself, with the type that the kernel will see.
+
+    A named tuple among a launch's arguments is annotated for the kernel. This lets a planner fill it in.
+    """
+    return argument
+
+
+def as_int(size: Size) -> int:
+    """A size that must be a Python integer here: because a planner reads it back, or because it is a `Const`."""
+    if isinstance(size, Value):
+        raise KernelError("this size must be known while tracing: pass it as a Const")
+    return size
 
 
 class Unpacker:
@@ -57,6 +79,6 @@ class TracedRows:
     def __init__(self, table: Value, signature: Any, name: Name) -> None:
         self._table, self._signature, self._name = table, signature, name
 
-    def __getitem__(self, row: Any) -> Any:
+    def __getitem__(self, row: Size) -> Any:
         """One row. Those of its fields that are not used cost nothing."""
         return Unpacker(self._name, self._table, as_index(row)).build(self._signature)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_keel.lang.ir import Block, Node
@@ -20,7 +20,7 @@ _NOWHERE = Block()  # a Complex's block. It is closed, so that `emit` refuses on
 _NOWHERE.open = False
 
 
-def emit(op: str, type_: Type | None, *args: Node, detail: Any = None) -> Value:
+def emit(op: str, type_: Type | None, *args: Node, detail: object = None) -> Value:
     """Appends a node that has an effect, or that depends on memory."""
     trace = current()
     for arg in args:
@@ -35,7 +35,7 @@ def emit(op: str, type_: Type | None, *args: Node, detail: Any = None) -> Value:
     return node
 
 
-def pure(op: str, type_: Type, *args: Node, detail: Any = None) -> Value:
+def pure(op: str, type_: Type, *args: Node, detail: object = None) -> Value:
     """Appends a node that depends on its arguments alone, unless the same one is in reach."""
     known = current().known
     key = (op, type_, detail, *map(id, args))
@@ -46,7 +46,7 @@ def pure(op: str, type_: Type, *args: Node, detail: Any = None) -> Value:
     return found
 
 
-def fit(number: Any, type_: Type) -> Any:
+def fit(number: Any, type_: Type) -> int | float:
     """A Python number brought into a type's range, as C would convert it."""
     if type_.is_float:
         number = float(number)
@@ -57,7 +57,8 @@ def fit(number: Any, type_: Type) -> Any:
     return (int(number) + half) % (1 << type_.bits) - half
 
 
-def const(number: Any, type_: Type) -> Any:
+def const(number: complex, type_: Type) -> Value:
+    """A Python number as a value of the type."""
     if type_.is_complex:
         return Complex(const(number.real, type_.real), const(number.imag, type_.real))
     trace = current()
@@ -70,19 +71,19 @@ def const(number: Any, type_: Type) -> Any:
     return trace.constants[key]
 
 
-def as_type(x: Any, type_: Type) -> Any:
+def as_type(x: Number | complex, type_: Type) -> Value:
     """`x` as a value of the type. Only Python numbers, and i32 to i64, convert unasked."""
     if isinstance(x, int) or (isinstance(x, (float, complex)) and (type_.is_float or type_.is_complex)):
         return const(x, type_)
-    have = getattr(x, "type", None)
-    if have is type_:
-        return x
-    if have is i32 and type_ is i64:
-        return const(x.detail, i64) if x.op == "const" else pure("convert", i64, x)
-    raise KernelError(f"expected {type_}, got {have or repr(x)}: use `cast`")
+    if isinstance(x, Value):
+        if x.type is type_:
+            return x
+        if x.type is i32 and type_ is i64:
+            return const(x.detail, i64) if x.op == "const" else pure("convert", i64, x)
+    raise KernelError(f"expected {type_}, got {getattr(x, 'type', repr(x))}: use `cast`")
 
 
-def as_index(x: Any) -> Value:
+def as_index(x: Size) -> Value:
     """A value of any integer type, or a Python integer as an index."""
     index = const(x, current().index) if isinstance(x, int) else x
     if not (isinstance(index, Value) and index.type.is_integer):
@@ -90,7 +91,7 @@ def as_index(x: Any) -> Value:
     return index
 
 
-def type_of(*xs: Any) -> Type:
+def type_of(*xs: Number | complex) -> Type:
     """The type in which some values and Python numbers meet: complex before real, then the widest, then the first."""
     best = None
     for x in xs:
@@ -107,7 +108,7 @@ def _known(x: Value) -> int | None:
     return x.detail if x.op == "const" and not x.type.is_float else None
 
 
-def _simplified(op: str, a: Value, b: Value) -> Any:
+def _simplified(op: str, a: Value, b: Value) -> Value | None:
     """Index arithmetic is full of zeros and ones; dropping them here keeps kernels quick to compile."""
     left, right = _known(a), _known(b)
     if a.type is boolean:
@@ -130,8 +131,10 @@ def _simplified(op: str, a: Value, b: Value) -> Any:
     return None
 
 
-def _binary(op: str, kinds: tuple[str, ...], swapped: bool = False, compares: bool = False) -> Any:
-    def method(self: Value, other: Any) -> Any:
+def _binary(
+    op: str, kinds: tuple[str, ...], swapped: bool = False, compares: bool = False
+) -> Callable[[Value, Number], Value]:
+    def method(self: Value, other: Number) -> Value:
         if not isinstance(other, (Value, int, float)):
             return NotImplemented
         type_ = other.type if isinstance(other, Value) and other.type.rank > self.type.rank else self.type
@@ -150,8 +153,8 @@ def _binary(op: str, kinds: tuple[str, ...], swapped: bool = False, compares: bo
     return method
 
 
-def _shift(op: str, swapped: bool = False) -> Any:
-    def method(self: Value, other: Any) -> Any:
+def _shift(op: str, swapped: bool = False) -> Callable[[Value, Size], Value]:
+    def method(self: Value, other: Size) -> Value:
         a, count = (as_type(other, self.type), self) if swapped else (self, other)
         count = const(count, i32) if isinstance(count, int) else count
         if not (a.type.is_integer and count.type.is_integer):
@@ -167,7 +170,7 @@ def _shift(op: str, swapped: bool = False) -> Any:
 
 
 class Value(Node):
-    """A scalar in a kernel.
+    """A number in a kernel, which is not known while tracing. Its operators add nodes to the kernel.
 
     `//` and `%` are for integers that are not negative. `/` is the device's own, within 2.5 ULP.
     A shift by the type's width or more is undefined. `&`, `|` and `~` serve for booleans.
@@ -188,11 +191,19 @@ class Value(Node):
     __rshift__, __rrshift__ = _shift("shr"), _shift("shr", True)
     __lt__, __gt__ = _binary("lt", _NUMBERS, False, True), _binary("lt", _NUMBERS, True, True)
     __le__, __ge__ = _binary("le", _NUMBERS, False, True), _binary("le", _NUMBERS, True, True)
-    __eq__ = _binary("eq", (*_NUMBERS, "bool"), False, True)
-    __ne__ = _binary("ne", (*_NUMBERS, "bool"), False, True)
+    __eq__ = _binary("eq", (*_NUMBERS, "bool"), False, True)  # type: ignore[assignment]
+    __ne__ = _binary("ne", (*_NUMBERS, "bool"), False, True)  # type: ignore[assignment]
     __hash__ = object.__hash__
 
-    def __divmod__(self, other: Any) -> Any:
+    @property
+    def real(self) -> Value:
+        return self
+
+    @property
+    def imag(self) -> Value:
+        return const(0, self.type)
+
+    def __divmod__(self, other: Size) -> tuple[Value, Value]:
         if not isinstance(other, Value | int):
             return NotImplemented
         quotient = self // other
@@ -218,38 +229,48 @@ class Value(Node):
         return f"<{self.type} {self.op}>"
 
 
+# What kernels are annotated with, beside Value. A Python number is known while tracing, and costs nothing at run time.
+Size = Value | int  # an index, a size or a stride
+Number = Value | int | float  # what arithmetic and stores take
+Condition = Value | bool
+Values = Sequence[Value]
+Sizes = Sequence[Size]
+Numbers = Sequence[Number]
+
+
 class Complex(Value):
     """A complex number, as a pair of real values, so that general kernels take it unchanged. The IR has only those."""
 
     __slots__ = ("imag", "real")
+    real: Value
+    imag: Value
 
-    def __init__(self, real: Any, imag: Any) -> None:
+    def __init__(self, real: Number, imag: Number) -> None:
         part = type_of(real, imag, 0.0)
-        self.real: Value = as_type(real, part)
-        self.imag: Value = as_type(imag, part)
+        self.real, self.imag = as_type(real, part), as_type(imag, part)
         super().__init__("complex", c64 if part is f32 else c128, (), None, _NOWHERE)
 
     def conj(self) -> Complex:
         return Complex(self.real, -self.imag)
 
-    def _lift(self, other: Any) -> Complex:
+    def _lift(self, other: Number | complex) -> Complex:
         if isinstance(other, Complex):
             return other
         real, imag = (other.real, other.imag) if isinstance(other, complex) else (other, 0.0)
         return Complex(as_type(real, self.real.type), imag)
 
-    def __add__(self, other: Any) -> Complex:
+    def __add__(self, other: Number | complex) -> Complex:
         other = self._lift(other)
         return Complex(self.real + other.real, self.imag + other.imag)
 
-    def __sub__(self, other: Any) -> Complex:
+    def __sub__(self, other: Number | complex) -> Complex:
         other = self._lift(other)
         return Complex(self.real - other.real, self.imag - other.imag)
 
-    def __rsub__(self, other: Any) -> Complex:
+    def __rsub__(self, other: Number | complex) -> Complex:
         return self._lift(other) - self
 
-    def __mul__(self, other: Any) -> Complex:
+    def __mul__(self, other: Number | complex) -> Complex:
         if not isinstance(other, Complex | complex):
             return Complex(self.real * other, self.imag * other)
         z = self._lift(other)
@@ -257,7 +278,7 @@ class Complex(Value):
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __truediv__(self, other: Any) -> Complex:
+    def __truediv__(self, other: Number | complex) -> Complex:
         if not isinstance(other, Complex | complex):
             return Complex(self.real / other, self.imag / other)
         # Smith's method: dividing through by the larger part keeps the squares from overflowing.
@@ -275,17 +296,17 @@ class Complex(Value):
         scale = pick(zero, abs(z.real), scale)
         return Complex(pick(zero, self.real, real) / scale, pick(zero, self.imag, imag) / scale)
 
-    def __rtruediv__(self, other: Any) -> Complex:
+    def __rtruediv__(self, other: Number | complex) -> Complex:
         return self._lift(other) / self
 
     def __neg__(self) -> Complex:
         return Complex(-self.real, -self.imag)
 
-    def __eq__(self, other: Any) -> Any:
+    def __eq__(self, other: Number | complex) -> Value:  # type: ignore[override]
         other = self._lift(other)
         return (self.real == other.real) & (self.imag == other.imag)
 
-    def __ne__(self, other: Any) -> Any:
+    def __ne__(self, other: Number | complex) -> Value:  # type: ignore[override]
         return ~(self == other)
 
     __hash__ = object.__hash__

@@ -17,7 +17,7 @@ from torch_keel.bridge.dtypes import element_of
 from torch_keel.bridge.layouts import broadcast
 from torch_keel.bridge.planning import operation
 from torch_keel.kernels.general.elementwise import as_bits
-from torch_keel.kernels.general.lists import Job, elementwise_many, reduce_many
+from torch_keel.kernels.general.lists import Request, elementwise_many, reduce_many
 from torch_keel.kernels.general.reducers import Extreme, Sum
 from torch_keel.lang import maths
 from torch_keel.ops.elementwise import definitions
@@ -68,15 +68,15 @@ def _register(name: str, planner: Any, late: Sequence[Any] = (), suits: Callable
 
 
 def _plan(op: OpOverload, plan: Plan, /, *args: Any, **kwargs: Any) -> list[View] | None:
-    jobs, numbers = [], {}  # type: ignore[var-annotated]
+    requests, numbers = [], {}  # type: ignore[var-annotated]
     for row in range(len(next(x for x in args if isinstance(x, list)))):
         call = definitions.bind(op, *(x[row] if isinstance(x, list) else x for x in args), **kwargs)
         inputs = [
             x if isinstance(x, View) else numbers.setdefault((call.function, x.value.source), x) for x in call.inputs
         ]
-        jobs.append(Job(call.function, definitions.outputs_for(plan, op, call), inputs, call.cost))
-    elementwise_many(plan, jobs)
-    return None if op._schema.is_mutable else [job.outputs[0] for job in jobs]
+        requests.append(Request(call.function, definitions.outputs_for(plan, op, call), inputs, call.cost))
+    elementwise_many(plan, requests)
+    return None if op._schema.is_mutable else [job.outputs[0] for job in requests]
 
 
 def _for_one(packet: str, op: OpOverload) -> OpOverload | None:
@@ -103,19 +103,19 @@ def _same(x: Any) -> Any:
 
 
 def _copy(plan: Plan, targets: list[View], sources: list[View], non_blocking: bool = False) -> None:
-    jobs = []
+    requests = []
     for target, source in zip(targets, sources):
         overlap.refuse_self_overlap(target)
         if broadcast(target.shape, source.shape) != target.shape:
             raise RuntimeError(f"_foreach_copy_: cannot copy shape {list(source.shape)} to {list(target.shape)}")
         pair = [target, source.expand(target.shape)]
         target, source = map(as_bits, pair) if target.element is source.element else pair
-        jobs.append(Job(_same, [target], [source]))
-    elementwise_many(plan, jobs)
+        requests.append(Request(_same, [target], [source]))
+    elementwise_many(plan, requests)
 
 
 def _zero(plan: Plan, targets: list[View]) -> None:
-    elementwise_many(plan, [Job(_same, [as_bits(target)], [k.Const(0)]) for target in targets])
+    elementwise_many(plan, [Request(_same, [as_bits(target)], [k.Const(0)]) for target in targets])
 
 
 def _square(x: Any) -> Any:

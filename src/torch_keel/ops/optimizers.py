@@ -15,7 +15,7 @@ from torch_keel.bridge import overlap, registry
 from torch_keel.bridge.planning import operation, planned
 from torch_keel.kernels.general.coordinates import Strided
 from torch_keel.kernels.general.elementwise import elementwise
-from torch_keel.kernels.general.lists import Job, elementwise_many
+from torch_keel.kernels.general.lists import Request, elementwise_many
 from torch_keel.lang import maths
 from torch_keel.ops.elementwise.arithmetic import lerp
 from torch_keel.plans.plan import Plan
@@ -51,7 +51,7 @@ def _update(plan: Plan, step: _Step, lists: list[list[View]], numbers: list[Any]
     def argument(x: Any, type_: k.Type) -> Any:
         return x.view() if isinstance(x, View) else x if x is None else k.Scalar(x, type_)
 
-    jobs = []
+    requests = []
     for row, parameter in enumerate(lists[0]):
         views: list[Any] = [each[row] if each else None for each in lists]
         overlap.refuse_self_overlap(parameter)
@@ -63,8 +63,8 @@ def _update(plan: Plan, step: _Step, lists: list[list[View]], numbers: list[Any]
         given = (scale, found_inf, *(x[row] if isinstance(x, list) else x for x in numbers))
         lone = [argument(x, parameter.element.type) for x in given]
         outputs = [x for x in (views[1] if scale else None, parameter, *views[2:]) if x]
-        jobs.append(Job(step, outputs, [*lone[:2], *views, *lone[2:]], 100))
-    elementwise_many(plan, jobs)
+        requests.append(Request(step, outputs, [*lone[:2], *views, *lone[2:]], 100))
+    elementwise_many(plan, requests)
 
 
 def _adam_rule(parameter: Any, gradient: Any, mean: Any, square: Any, peak: Any, *numbers: Any) -> Any:
@@ -186,7 +186,7 @@ def _unscale(plan: Plan, gradients: list[View], found_inf: View, inverse: View) 
     if not all(view.element.type.is_float for view in gradients):
         raise RuntimeError(f"{plan.name}: gradients must be real floating point tensors")
     shared = [_one(plan, "inv_scale", inverse), Strided.of(_one(plan, "found_inf", found_inf))]
-    elementwise_many(plan, [Job(_unscaled, [view], [view, *shared]) for view in gradients])
+    elementwise_many(plan, [Request(_unscaled, [view], [view, *shared]) for view in gradients])
 
 
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"

@@ -16,9 +16,9 @@ from torch_keel.kernels.general.coordinates import ceil_div
 from torch_keel.kernels.general.elementwise import copy, elementwise, fill
 from torch_keel.kernels.general.normalize import Stage, normalize
 from torch_keel.kernels.general.reduce import reduce
-from torch_keel.kernels.general.reducers import State, Sum
+from torch_keel.kernels.general.reducers import Sum
 from torch_keel.kernels.nn.softmax import Peak, first, weighted
-from torch_keel.lang import maths
+from torch_keel.lang import State, Value, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, positions
 
@@ -27,6 +27,8 @@ _CAUSAL_ROWS = 256  # at least, in a tile that skips the keys after its last que
 
 
 class _Tile(NamedTuple):
+    """Some queries of some heads, and how many keys they may see."""
+
     images: tuple[int, int]  # first and count
     heads: tuple[int, int]
     rows: tuple[int, int]
@@ -70,19 +72,19 @@ class _Scratch:
         return self._memory.narrow(0, 0, like.numel).view(*like.shape)
 
 
-def _score(product: Any, scale: Any, mask: Any, row: Any, column: Any) -> Any:
+def _score(product: Value, scale: Value, mask: Value | None, row: Value | None, column: Value | None) -> Value:
     score = product * scale
     if mask is not None:
         score = k.where(mask, score, -math.inf) if mask.type is k.boolean else score + k.cast(mask, score.type)
-    return score if row is None else k.where(column <= row, score, -math.inf)
+    return score if row is None or column is None else k.where(column <= row, score, -math.inf)
 
 
-def _masking(a: Attention, tile: _Tile) -> list[Any]:
+def _masking(a: Attention, tile: _Tile) -> list[object]:
     places = [positions(a.scores, (0, 0, 0, *steps)) if a.causal else None for steps in ((1, 0), (0, 1))]
     return [a.number(a.scale), *(view and tile.of_scores(view) for view in (a.mask, *places))]
 
 
-def _dropping(a: Attention, tile: _Tile) -> list[Any]:
+def _dropping(a: Attention, tile: _Tile) -> list[object]:
     if not a.dropout:
         return [None] * 3
     _, heads, group, length, _ = a.scores
@@ -90,23 +92,23 @@ def _dropping(a: Attention, tile: _Tile) -> list[Any]:
     return [a.dropping(), tile.of_scores(queries), tile.of_scores(positions(a.scores, (0, 0, 0, 0, 1)))]
 
 
-def _dropped(x: Any, dropout: Dropout | None, query: Any, key: Any) -> Any:
+def _dropped(x: Value, dropout: Dropout | None, query: Value, key: Value) -> Value:
     return x if dropout is None else k.where(dropout.keeps(dropout.salt(query), key), x * dropout.boost, 0.0)
 
 
-def _finite_peak(peak: Any) -> State:
+def _finite_peak(peak: Value) -> State:
     return (k.where(peak == -math.inf, 0.0, peak),)  # so a query that may see no key gives zeros
 
 
-def _exponential(score: Any, *rest: Any) -> Any:
-    return maths.exp(score - rest[3])
+def _exponential(score: Value, dropout: Dropout | None, query: Value, key: Value, peak: Value) -> Value:
+    return maths.exp(score - peak)
 
 
-def _weight(score: Any, *rest: Any) -> Any:
-    return _dropped(_exponential(score, *rest) * (1 / rest[4]), *rest[:3])
+def _weight(score: Value, dropout: Dropout | None, query: Value, key: Value, peak: Value, total: Value) -> Value:
+    return _dropped(maths.exp(score - peak) * (1 / total), dropout, query, key)
 
 
-def _log_sum(total: Any, peak: Any) -> State:
+def _log_sum(total: Value, peak: Value) -> State:
     total = k.where(total == 0, 1.0, total)
     return total, peak + maths.log(total)
 
@@ -123,15 +125,15 @@ def forward(plan: Plan, out: View, log_sums: View | None, a: Attention) -> None:
         matmul(plan, tile.of_queries(out), weights.of(tile), tile.of_keys(a.value))
 
 
-def _weight_again(product: Any, log_sum: Any, *masking: Any) -> Any:
-    return maths.exp(_score(product, *masking) - log_sum)
+def _weight_again(product: Value, log_sum: Value, scale: Value, *masking: Value | None) -> Value:
+    return maths.exp(_score(product, scale, *masking) - log_sum)
 
 
-def _score_gradient(grad_weight: Any, weight: Any, mean: Any) -> Any:
+def _score_gradient(grad_weight: Value, weight: Value, mean: Value) -> Value:
     return weight * (grad_weight - mean)
 
 
-def _through_dropout(grad_weight: Any, weight: Any, mean: Any, *dropping: Any) -> Any:
+def _through_dropout(grad_weight: Value, weight: Value, mean: Value, *dropping: Any) -> tuple[Value, Value]:
     return _score_gradient(_dropped(grad_weight, *dropping), weight, mean), _dropped(weight, *dropping)
 
 

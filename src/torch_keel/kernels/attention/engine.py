@@ -8,16 +8,21 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from torch_keel import lang as k
 from torch_keel.kernels.attention.operands import Rows
 from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.lang import Numbers, Sizes, State, Value, Values
 
-Table = Sequence[Sequence[Any]]
+Table = Sequence[Values]
+Owned = TypeVar("Owned")
+Streamed = TypeVar("Streamed")
 
 
 class Tile(NamedTuple):
+    """A way to run a kernel: its engine, and how many rows a workgroup owns and streams at once."""
+
     engine: type[Engine]
     size: int  # of the workgroup
     rows: int
@@ -37,14 +42,16 @@ class Job(NamedTuple):
 
 
 def padded(count: int, multiple: int) -> int:
-    return int(ceil_div(count, multiple) * multiple)
+    return ceil_div(count, multiple) * multiple
 
 
-class Engine(ABC):
-    rows: list[Any]  # this invocation's, within the tile
-    columns: list[Any]
+class Engine(ABC, Generic[Owned, Streamed]):
+    """`Owned` and `Streamed` are how it holds each side's rows. Kernels only hand those back to it."""
+
+    rows: Sizes  # this invocation's, within the tile
+    columns: Values
     run = 1  # its columns come in aligned runs of this many
-    seat: Any  # its number among the invocations that have the same rows and other columns
+    seat: Value  # its number among the invocations that have the same rows and other columns
     seats: int
     seat_stride = 1
 
@@ -57,32 +64,32 @@ class Engine(ABC):
         """Bytes of shared memory, about how many registers, and loop iterations for each streamed tile."""
 
     @abstractmethod
-    def own(self, source: Rows, first: Any) -> Any:
+    def own(self, source: Rows, first: Value) -> Owned:
         """Takes hold of the workgroup's rows."""
 
-    def begin(self, sources: Sequence[Rows], first: Any) -> None:  # noqa: B027
+    def begin(self, sources: Sequence[Rows], first: Value) -> None:
         """Comes before the loop, with what its first `stream` will be given."""
 
     @abstractmethod
-    def stream(self, sources: Sequence[Rows], first: Any, end: Any) -> Sequence[Any]:
+    def stream(self, sources: Sequence[Rows], first: Value, end: Value) -> Sequence[Streamed]:
         """Takes hold of the next tile of each source."""
 
     @abstractmethod
-    def products(self, owned: Any, streamed: Any) -> Table:
+    def products(self, owned: Owned, streamed: Streamed) -> Table:
         """The dot products of this invocation's rows and columns."""
 
     @abstractmethod
-    def zeros(self, features: int) -> k.Var:
+    def zeros(self, features: int) -> k.Var[Table]:
         """A sum for each feature of each row."""
 
     @abstractmethod
-    def accumulate(self, sums: k.Var, weights: Table, streamed: Any, factors: Sequence[Any] | None = None) -> None:
+    def accumulate(self, sums: k.Var[Table], weights: Table, streamed: Streamed, factors: Values | None = None) -> None:
         """sums = sums * factors + weights @ streamed, with a factor for each of this invocation's rows."""
 
     @abstractmethod
-    def store(self, sums: k.Var, factors: Sequence[Any], target: Rows, first: Any) -> None:
+    def store(self, sums: k.Var[Table], factors: Numbers, target: Rows, first: Value) -> None:
         """Writes sums * factors from row `first` on."""
 
-    def across(self, values: Sequence[Any], combine: Callable[[Any, Any], Any]) -> Any:
+    def across(self, values: Values, combine: Callable[[Value, Value], Value]) -> State:
         """Combines a value for each row among all seats."""
         return k.group_reduce(values, lambda a, b: map(combine, a, b), self.seats, self.seat_stride)

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.attention.engine import Engine, Job, Table, Tile, padded
 from torch_keel.kernels.attention.operands import Rows, shares
+from torch_keel.lang import Numbers, Value, Values
+
+_Streamed = tuple[Rows, Table]
 
 
 def run_of(element: k.Element) -> int:
@@ -22,7 +24,9 @@ def _length(tile: Tile, job: Job, features: int) -> int:
     return padded(features, tile.lanes * run_of(job.element))
 
 
-class FewRows(Engine):
+class FewRows(Engine[Table, _Streamed]):
+    """Owned rows are held decoded, and streamed ones as the words that were fetched."""
+
     def __init__(self, tile: Tile, job: Job) -> None:
         super().__init__(tile, job)
         self.seats, self.seat_stride = tile.size // tile.lanes, tile.lanes
@@ -38,35 +42,37 @@ class FewRows(Engine):
         floats = tile.size // target.subgroup_size * tile.rows * (summed + 2 * tile.lanes)
         return 4 * floats, registers + len(job.owned) * tile.rows * columns + 48, 0
 
-    def _features(self, features: int) -> list[Any]:
+    def _features(self, features: int) -> list[Value]:
         run = run_of(self.job.element)
         return [self._lane * run + i for i in range(0, features, self.tile.lanes * run)]
 
-    def _fetch(self, source: Rows, row: Any) -> list[Any]:
+    def _fetch(self, source: Rows, row: Value) -> list[Value]:
         run, reach = run_of(self.job.element), _length(self.tile, self.job, source.features)
         return [word for first in self._features(source.features) for word in source.fetch(row, first, run, reach)]
 
-    def own(self, source: Rows, first: Any) -> Any:
+    def own(self, source: Rows, first: Value) -> Table:
         return [source.decoded(self._fetch(source, first + row)) for row in self.rows]
 
-    def stream(self, sources: Sequence[Rows], first: Any, end: Any) -> Sequence[Any]:
+    def stream(self, sources: Sequence[Rows], first: Value, end: Value) -> list[_Streamed]:
         return [(source, [self._fetch(source, first + column) for column in self.columns]) for source in sources]
 
-    def products(self, owned: Any, streamed: Any) -> Table:
+    def products(self, owned: Table, streamed: _Streamed) -> Table:
         source, fetched = streamed
 
-        def dot(left: Any, words: Any) -> Any:
-            total: Any = 0.0
+        def dot(left: Values, words: Values) -> Value:
+            total = k.const(0.0, k.f32)
             for a, b in zip(left, source.decoded(words)):
                 total = k.fma(a, b, total)
             return k.group_sum(total, self.tile.lanes)
 
         return [[dot(left, words) for words in fetched] for left in owned]
 
-    def zeros(self, features: int) -> k.Var:
+    def zeros(self, features: int) -> k.Var[Table]:
         return k.var([[0.0] * (_length(self.tile, self.job, features) // self.tile.lanes)] * self.tile.rows)
 
-    def accumulate(self, sums: k.Var, weights: Table, streamed: Any, factors: Sequence[Any] | None = None) -> None:
+    def accumulate(
+        self, sums: k.Var[Table], weights: Table, streamed: _Streamed, factors: Values | None = None
+    ) -> None:
         (source, fetched), total = streamed, sums.value
         if factors:
             total = [[x * factor for x in partial] for partial, factor in zip(total, factors)]
@@ -75,7 +81,7 @@ class FewRows(Engine):
             total = [[k.fma(some[j], b, s) for b, s in zip(right, each)] for some, each in zip(weights, total)]
         sums.value = total
 
-    def store(self, sums: k.Var, factors: Sequence[Any], target: Rows, first: Any) -> None:
+    def store(self, sums: k.Var[Table], factors: Numbers, target: Rows, first: Value) -> None:
         """Adds up the teams of each subgroup by shuffles, and then the subgroups through shared memory."""
         tile, run, length = self.tile, run_of(self.job.element), _length(self.tile, self.job, target.features)
         subgroup, lane = divmod(k.local_id(), k.subgroup_size())

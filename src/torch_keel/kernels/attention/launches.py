@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.attention import composed, passes, tiles
@@ -17,8 +17,10 @@ from torch_keel.kernels.gemm.tiles import uses_tensor_cores
 from torch_keel.kernels.general.coordinates import ceil_div
 from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.kernels.general.reduce import reduce
-from torch_keel.kernels.general.reducers import Reducer, State, Sum
+from torch_keel.kernels.general.reducers import Reducer, Sum
 from torch_keel.kernels.nn.softmax import first
+from torch_keel.lang import Size, State, Value, Values
+from torch_keel.lang.kernel import Kernel
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -44,7 +46,7 @@ class _Softmaxes(Reducer):
     def identity(self) -> State:
         return tuple(k.const(x, self.type) for x in (-math.inf, 0.0, 0.0))
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Values, position: Size) -> State:
         return tuple(item)
 
     def combine(self, a: State, b: State) -> State:
@@ -54,15 +56,15 @@ class _Softmaxes(Reducer):
             return peak, a[1] * p + b[1] * q, a[2] * p + b[2] * q
 
 
-def _as_state(weighted: Any, peak: Any, total: Any) -> State:
+def _as_state(weighted: Value, peak: Value, total: Value) -> State:
     return peak, total, weighted
 
 
-def _average(peak: Any, total: Any, weighted: Any) -> Any:
+def _average(peak: Value, total: Value, weighted: Value) -> Value:
     return weighted * passes.reciprocal(total)
 
 
-def _log_sum(peak: Any, total: Any, weighted: Any) -> Any:
+def _log_sum(peak: Value, total: Value, weighted: Value) -> Value:
     return passes.log_sum(peak, total)
 
 
@@ -70,8 +72,8 @@ def _scoring(a: Attention) -> passes.Scoring:
     _, heads, group, length, keys = a.scores
     query, key, value = map(Operand.of, (a.query, a.key, a.value))
     mask = Operand.of(a.mask, fixed=False) if a.mask else None
-    divisor = k.Divisor(group) if group > 1 else k.Const(1)
-    sizes = (k.Divisor(heads), divisor, group * length, keys)
+    divisor = k.passed(k.Divisor(group)) if group > 1 else k.Const(1)
+    sizes = (k.passed(k.Divisor(heads)), divisor, group * length, keys)
     return passes.Scoring(query, key, value, mask, a.dropping(), float(a.scale), a.causal, *sizes)
 
 
@@ -84,8 +86,8 @@ class _Pass(NamedTuple):
 
     @classmethod
     def of(cls, a: Attention, owned: Sequence[View], summed: Sequence[View], owns_keys: bool = False) -> _Pass:
-        sizes: Any = [tuple(view.shape[4] for view in views) for views in ((a.key, a.value), owned, summed)]
-        return cls(a, Job(a.query.element, *sizes), owns_keys)
+        held, sums = (tuple(view.shape[4] for view in views) for views in (owned, summed))
+        return cls(a, Job(a.query.element, (a.key.shape[4], a.value.shape[4]), held, sums), owns_keys)
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -112,21 +114,21 @@ class _Pass(NamedTuple):
         return min(keys, end) if a.causal else keys
 
     def splits(self, target: k.Target, tile: Tile) -> int:
-        """As many as bound a workgroup's work, or fill the device."""
+        """Into how many parts the streamed rows are cut: enough to keep each loop short, and to fill the device."""
         (heads, rows, _), trips = self.sizes, tile.engine.needs(tile, self.job, target)[2]
         longest = k.PASS_STEPS // 8 if target.emulated else k.PASS_STEPS
         most = tile.columns * max(1, min(longest // tile.columns, 3 * k.PASS_STEPS // (trips + 1)))
         streamed = self.streamed(0, self.a.scores[3])
         filling = min(4 * target.parallel // (heads * ceil_div(rows, tile.rows)), streamed // _LEAST_SPLIT)
-        return int(max(ceil_div(streamed, most), filling if streamed > _WORTH_SPLITTING else 1))
+        return max(ceil_div(streamed, most), filling if streamed > _WORTH_SPLITTING else 1)
 
     def run(
         self,
         plan: Plan,
-        kernel: Callable[..., None],
+        kernel: Kernel,
         results: Sequence[View],
-        arguments: Callable[..., Sequence[Any]],
-        merge: Callable[..., None],
+        arguments: Callable[..., Sequence[object]],
+        merge: Callable[[Plan, Sequence[View], Sequence[View]], None],
         notes: int = 0,
     ) -> None:
         """Launches `kernel(scoring, share, *arguments(*operands))`, where the operands are the results.
@@ -140,8 +142,9 @@ class _Pass(NamedTuple):
 
         def launch(plan: Plan, tile: Tile, start: int, end: int, splits: int, written: Sequence[View]) -> None:
             count = ceil_div((end - start) * group, tile.rows)
-            parts = k.Divisor(splits) if splits > 1 else k.Const(1)
-            share = passes.Share(start * group if splits > 1 else k.Const(0), end * group, k.Divisor(count), parts)
+            parts = k.passed(k.Divisor(splits)) if splits > 1 else k.Const(1)
+            rows = start * group if splits > 1 else k.Const(0), end * group
+            share = passes.Share(*rows, k.passed(k.Divisor(count)), parts)
             streamed = ceil_div(self.streamed(start, end), splits) + tile.columns
             cost, groups = tile.rows * streamed * depth / tile.size, math.prod(outer) * splits * count
             # Keys past the last query have nothing to do.
@@ -210,7 +213,7 @@ def backward(plan: Plan, grads: list[View], grad_out: View, out: View, log_sums:
     given = [Operand.of(view) for view in (grad_out, log_sums, means, out)]
     for_queries.run(plan, passes.query_gradient, [grad_query], lambda grad: (grad, given), _merge_sums)
 
-    def arguments(places: Sequence[int | None], *written: Operand) -> Sequence[Any]:
+    def arguments(places: Sequence[int | None], *written: Operand) -> Sequence[object]:
         return (*(None if place is None else written[place] for place in places), given[:3])
 
     for work, results, places in for_keys:

@@ -6,55 +6,57 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.attention.engine import Job, Table, Tile
 from torch_keel.kernels.attention.operands import Operand, Rows
 from torch_keel.kernels.attention.problem import Dropout
 from torch_keel.kernels.general.coordinates import ceil_div
-from torch_keel.lang import maths
+from torch_keel.lang import Buffer, Condition, Number, QuickDivisor, Size, State, Value, Values, maths
 
 
 class Scoring(NamedTuple):
+    """What every kernel needs in order to compute the scores."""
+
     query: Operand
     key: Operand
     value: Operand
     mask: Operand | None
     dropout: Dropout | None
-    scale: Any
+    scale: Number
     causal: bool
-    heads: Any  # of keys, in one image
-    group: Any
-    queries: Any  # rows: the positions of all heads in a group
-    keys: Any
+    heads: QuickDivisor  # of keys, in one image
+    group: QuickDivisor | int
+    queries: Size  # rows: the positions of all heads in a group
+    keys: Size
 
 
 class Share(NamedTuple):
     """A launch's own rows, in tiles, and into how many parts the other side's rows are split."""
 
-    start: Any
-    end: Any
-    tiles: Any
-    splits: Any
+    start: Size
+    end: Size
+    tiles: QuickDivisor
+    splits: QuickDivisor | int
 
 
-def exp(x: Any) -> Any:
-    """The device's own is close enough for x <= 0: its error grows with -x, and so matters less and less."""
+def exp(x: Value) -> Value:
+    """By the device's own exp2. That is close enough for x <= 0, since its error grows only as the result shrinks."""
     with k.exact():
         return k.native("exp2", x * math.log2(math.e))
 
 
-def finite(peak: Any) -> Any:
+def finite(peak: Value) -> Value:
     """What to take from the scores, so that a query that may see no key has weights of zero."""
     return k.where(peak == -math.inf, 0.0, peak)
 
 
-def reciprocal(total: Any) -> Any:
+def reciprocal(total: Value) -> Value:
     return k.where(total == 0, 1.0, 1 / total)
 
 
-def log_sum(peak: Any, total: Any) -> Any:
+def log_sum(peak: Value, total: Value) -> Value:
     return finite(peak) + maths.log(k.where(total == 0, 1.0, total))
 
 
@@ -72,7 +74,8 @@ class _Work:
         self.first = share.start + index * tile.rows
         self.rows = [self.first + row for row in self.engine.rows]
 
-        start, end = 0, s.queries if owns_keys else s.keys
+        start: Size = 0
+        end = s.queries if owns_keys else s.keys
         if s.causal and owns_keys:
             start = self._first_query(self.first)
         elif s.causal:
@@ -81,11 +84,11 @@ class _Work:
         self.start = start + self.split * each
         self.end = k.least(self.start + each, end)
 
-    def _keys_seen(self, query: Any) -> Any:
+    def _keys_seen(self, query: Value) -> Size:
         s = self._s
         return k.least(query // s.group + 1, s.keys) if s.causal else s.keys
 
-    def _first_query(self, key: Any) -> Any:
+    def _first_query(self, key: Value) -> Size:
         s = self._s
         return k.least(key, s.queries // s.group) * k.size_of(s.group) if s.causal else 0
 
@@ -93,20 +96,21 @@ class _Work:
         return Rows(operand, self._place, self._s.group, self._s.queries)
 
     def of_keys(self, operand: Operand) -> Rows:
-        return Rows(operand, self._place, None, self._s.keys)
+        return Rows(operand, self._place, 1, self._s.keys)
 
     def result(self, operand: Operand) -> Rows:
         return Rows(operand, self._place, self._s.group, self._share.end, self._share.start)
 
-    def salt(self, query: Any) -> Any:
-        return self._s.dropout and self._s.dropout.salt(self._head * self._s.queries + query)
+    def salt(self, query: Value) -> Value:
+        """With no dropout, it is never used."""
+        return self._s.dropout.salt(self._head * self._s.queries + query) if self._s.dropout else k.const(0, k.u32)
 
-    def _masks(self, operand: Operand, at: Any) -> Table:
+    def _masks(self, operand: Operand, at: Value) -> Table:
         mask, columns = self.of_queries(operand), [at + column for column in self.engine.columns]
         width = 1 if self._owns_keys else min(self.engine.run, mask.width)
-        found: dict[int, list[Any]] = {}  # a mask that is broadcast has the same offset again and again
+        found: dict[int, list[Value]] = {}  # a mask that is broadcast has the same offset again and again
 
-        def read(query: Any, key: Any) -> list[Any]:
+        def read(query: Value, key: Value) -> list[Value]:
             key = k.least(key, self._s.keys - width)
             offset = id(mask.offset(k.least(query, mask.end - 1), key))
             if offset not in found:
@@ -117,7 +121,7 @@ class _Work:
             return [[read(column, row)[0] for column in columns] for row in self.rows]
         return [[x for column in columns[::width] for x in read(row, column)] for row in self.rows]
 
-    def scores(self, owned: Any, streamed: Any, at: Any) -> Table:
+    def scores(self, owned: object, streamed: object, at: Value) -> Table:
         s, tile, columns = self._s, self._tile, self.engine.columns
         scores = [[x * s.scale for x in some] for some in self.engine.products(owned, streamed)]
         if s.mask:
@@ -125,6 +129,7 @@ class _Work:
             scores = [list(map(join, *pair)) for pair in zip(scores, self._masks(s.mask, at))]
 
         # The columns that each row sees, and whether this tile has any others.
+        seen: list[tuple[Size, Value]]
         if self._owns_keys:
             seen = [(self._first_query(row) - at, s.queries - at) for row in self.rows]
             at_edge = (at < self._first_query(self.first + tile.rows - 1)) | (at + tile.columns > s.queries)
@@ -139,7 +144,7 @@ class _Work:
             ]
         return list(held.value)
 
-    def dropped(self, table: Table, salts: Sequence[Any], at: Any) -> Table:
+    def dropped(self, table: Table, salts: Values, at: Value) -> Table:
         """With zeros for what is dropped. The rest is not boosted."""
         dropout, columns = self._s.dropout, self.engine.columns
         if not dropout:
@@ -150,16 +155,18 @@ class _Work:
             kept = [[dropout.keeps(salt, at + column) for column in columns] for salt in salts]
         return [[k.where(keep, x, 0.0) for keep, x in zip(*pair)] for pair in zip(kept, table)]
 
-    def boosted(self, x: Any) -> Any:
+    def boosted(self, x: Number) -> Number:
         return x * self._s.dropout.boost if self._s.dropout else x
 
-    def put_each(self, target: Rows, values: Sequence[Any], wanted: Any = True) -> None:
+    def put_each(self, target: Rows, values: Values, wanted: Condition = True) -> None:
         """Writes a number for each row."""
         for row, value in zip(self.rows, values):
             target.put(row, 0, [value], (self.engine.seat == 0) & (row < self._share.end) & wanted)
 
 
-def attend(s: Scoring, share: Share, out: Operand, saved: Any, seed: Any, *, tile: Tile, job: Job) -> None:
+def attend(
+    s: Scoring, share: Share, out: Operand, saved: Sequence[Operand], seed: Buffer | None, *, tile: Tile, job: Job
+) -> None:
     """`saved` is nothing, the log-sums, or the peaks and totals. With those two, `out` is not divided by the totals."""
     work = _Work(s, share, tile, job, owns_keys=False)
     engine, sources = work.engine, [work.of_keys(s.key), work.of_keys(s.value)]
@@ -178,20 +185,21 @@ def attend(s: Scoring, share: Share, out: Operand, saved: Any, seed: Any, *, til
         engine.accumulate(sums, work.dropped(weights, salts, at), values, factors)
 
     whole = engine.across(totals.value, operator.add)
+    notes: Table
     if len(saved) == 2:
-        factors, notes = [work.boosted(1.0)] * len(whole), [peaks.value, whole]
+        scales, notes = [work.boosted(1.0)] * len(whole), [peaks.value, whole]
     else:
-        factors = [work.boosted(reciprocal(total)) for total in whole]
+        scales = [work.boosted(reciprocal(total)) for total in whole]
         notes = [list(map(log_sum, peaks.value, whole)) for _ in saved]
-    engine.store(sums, factors, work.result(out), work.first)
+    engine.store(sums, scales, work.result(out), work.first)
     for operand, numbers in zip(saved, notes):
         work.put_each(work.result(operand), numbers)
-    if seed is not None and s.dropout:
+    if seed is not None and s.dropout and isinstance(s.dropout.seed, Value):
         with k.when(k.global_id() == 0):
             seed[0] = s.dropout.seed
 
 
-def _row_products(work: _Work, left: Rows, right: Rows) -> Any:
+def _row_products(work: _Work, left: Rows, right: Rows) -> State:
     engine, width = work.engine, min(left.width, right.width)
     sums = k.var([0.0] * len(work.rows))
     with k.loop(engine.seat * width, left.features, engine.seats * width) as feature:
@@ -234,17 +242,17 @@ class _Notes:
         self._arrays = [k.shared(type_, 2 * tile.columns, 4) for type_ in (k.f32, k.f32, k.u32)[: 2 + salted]]
         self._copy, self._next = k.var(0, k.i32), k.var(self._fetch(work.start))
 
-    def _fetch(self, at: Any) -> list[Any]:
+    def _fetch(self, at: Value) -> list[Value]:
         return [source.nearest(at + k.local_id() % self._columns)[0] for source in self._sources]
 
-    def write(self, at: Any) -> None:
+    def write(self, at: Value) -> None:
         self._copy.value ^= self._columns
         with k.when(k.local_id() < self._columns):
             for array, value in zip(self._arrays, (*self._next.value, self._work.salt(at + k.local_id()))):
                 array[self._copy.value + k.local_id()] = value
         self._next.value = self._fetch(at + self._columns)
 
-    def read(self) -> list[list[Any]]:
+    def read(self) -> list[list[Value]]:
         engine, copy = self._work.engine, self._copy.value
         firsts = engine.columns[:: engine.run]
         found = [[x for first in firsts for x in array.load(copy + first, engine.run)] for array in self._arrays]
@@ -252,7 +260,14 @@ class _Notes:
 
 
 def key_gradients(
-    s: Scoring, share: Share, grad_key: Any, grad_value: Any, given: Sequence[Operand], *, tile: Tile, job: Job
+    s: Scoring,
+    share: Share,
+    grad_key: Operand | None,
+    grad_value: Operand | None,
+    given: Sequence[Operand],
+    *,
+    tile: Tile,
+    job: Job,
 ) -> None:
     """Either gradient may be None, when the two together would not fit in registers."""
     work = _Work(s, share, tile, job, owns_keys=True)
@@ -270,7 +285,7 @@ def key_gradients(
         logs, means, salts = notes.read()
         weights = [[exp(x - log) for x, log in zip(some, logs)] for some in scores]
         kept = work.dropped(weights, salts, at)
-        if grad_key:
+        if key_sums and grad_weights:
             grad_scores = [
                 [work.boosted(g) * w_kept - w * mean for g, w_kept, w, mean in zip(*row, means)]
                 if s.dropout
@@ -278,8 +293,8 @@ def key_gradients(
                 for row in zip(grad_weights, kept, weights)
             ]
             engine.accumulate(key_sums, grad_scores, queries)
-        if grad_value:
+        if value_sums:
             engine.accumulate(value_sums, kept, above)
     for grad, sums, factor in ((grad_key, key_sums, s.scale), (grad_value, value_sums, work.boosted(1.0))):
-        if grad:
+        if grad and sums:
             engine.store(sums, [factor] * len(work.rows), work.result(grad), work.first)

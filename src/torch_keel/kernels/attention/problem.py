@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.random import philox
+from torch_keel.lang import Buffer, Number, Value
 from torch_keel.plans.view import View
 
 _GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio
@@ -19,16 +20,16 @@ class Dropout(NamedTuple):
     direction, that of the four words which it makes at once.
     """
 
-    seed: Any  # a number, or a buffer that holds it
-    threshold: Any
-    boost: Any
+    seed: Value | Buffer  # the number itself, or a buffer that holds it
+    threshold: Value
+    boost: Number
 
-    def salt(self, query: Any) -> Any:
+    def salt(self, query: Value) -> Value:
         """Queries are numbered by image, key head, position and then head of the group."""
-        seed = self.seed[0] if isinstance(self.seed, k.Buffer) else self.seed
+        seed = self.seed[0] if isinstance(self.seed, Buffer) else self.seed
         return philox.block(k.cast(seed, k.u64), query)[0]
 
-    def keeps(self, salt: Any, key: Any) -> Any:
+    def keeps(self, salt: Value, key: Value) -> Value:
         bits = salt + k.cast(key, k.u32) * _GOLDEN
         bits = (bits ^ bits >> 16) * _MIXERS[0]
         return (bits ^ bits >> 15) * _MIXERS[1] >= self.threshold
@@ -44,7 +45,7 @@ class Attention(NamedTuple):
     causal: bool
     scale: float
     dropout: float
-    seed: Any  # a Scalar in the forward pass, and the view in which it was saved in the backward pass
+    seed: k.Scalar | View  # a Scalar in the forward pass, and the view in which it was saved in the backward pass
 
     @property
     def scores(self) -> tuple[int, ...]:
@@ -56,5 +57,5 @@ class Attention(NamedTuple):
     def dropping(self) -> Dropout | None:
         if not self.dropout:
             return None
-        threshold = k.Scalar(min(round(self.dropout * 2**32), 2**32 - 1), k.u32)
-        return Dropout(self.seed, threshold, 1 / (1 - self.dropout) if self.dropout < 1 else 0.0)
+        threshold = k.passed(k.Scalar(min(round(self.dropout * 2**32), 2**32 - 1), k.u32))
+        return Dropout(k.passed(self.seed), threshold, 1 / (1 - self.dropout) if self.dropout < 1 else 0.0)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.attention.engine import Engine, Job, Table, Tile, padded
 from torch_keel.kernels.attention.operands import Rows, shares
 from torch_keel.kernels.general.coordinates import ceil_div, power_of_two
+from torch_keel.lang import Numbers, Size, Value, Values
 
 _PAD = 4  # shifts each line to other banks, and keeps it aligned
 _UNROLLED = 8  # depth in one iteration
+
+_Side = tuple[Rows, Value]  # a source, and its first row
 
 
 def _slice(tile: Tile, features: int) -> tuple[int, int]:
@@ -33,7 +35,9 @@ def _step() -> int:
     return 4 if k.current_target().emulated else _UNROLLED
 
 
-class Registers(Engine):
+class Registers(Engine[_Side, _Side]):
+    """It holds no rows: each product stages the slices that it needs."""
+
     def __init__(self, tile: Tile, job: Job) -> None:
         super().__init__(tile, job)
         down, self.seats = tile.size // tile.lanes, tile.lanes
@@ -55,13 +59,13 @@ class Registers(Engine):
         trips = sum(ceil_div(each, 3) + 2 for each in job.owned) + len(job.summed) * tile.columns // 2
         return 4 * (_floats(tile, job) + reducing), registers, trips
 
-    def own(self, source: Rows, first: Any) -> Any:
+    def own(self, source: Rows, first: Value) -> _Side:
         return source, first
 
-    def stream(self, sources: Sequence[Rows], first: Any, end: Any) -> Sequence[Any]:
+    def stream(self, sources: Sequence[Rows], first: Value, end: Value) -> list[_Side]:
         return [(source, first) for source in sources]
 
-    def _stage(self, *slices: tuple[Any, ...]) -> None:
+    def _stage(self, *slices: tuple[Rows, Value, Size, tuple[int, int], int, int, int]) -> None:
         """Copies slices, each given by its source, first row and feature, shape, reach, place and line."""
         fetched = [
             (source, wanted, start + y * line + x, source.fetch(row + y, feature + x, 4, reach, wanted))
@@ -74,7 +78,7 @@ class Registers(Engine):
                 self._held.store(place, source.decoded(words))
         k.barrier()
 
-    def products(self, owned: Any, streamed: Any) -> Table:
+    def products(self, owned: _Side, streamed: _Side) -> Table:
         tile, held, features = self.tile, self._held, int(owned[0].features)
         line, reach = tile.depth + _PAD, padded(features, tile.depth)
         sums = k.var([[0.0] * len(self.columns)] * len(self.rows))
@@ -97,10 +101,10 @@ class Registers(Engine):
                 sums.value = total
         return list(sums.value)
 
-    def zeros(self, features: int) -> k.Var:
+    def zeros(self, features: int) -> k.Var[Table]:
         return k.var([[0.0] * (_slice(self.tile, features)[1] // self.seats)] * len(self.rows))
 
-    def accumulate(self, sums: k.Var, weights: Table, streamed: Any, factors: Sequence[Any] | None = None) -> None:
+    def accumulate(self, sums: k.Var[Table], weights: Table, streamed: _Side, factors: Values | None = None) -> None:
         tile, held, (source, first) = self.tile, self._held, streamed
         (lines, length), line = _slice(tile, source.features), _weights_line(tile)
         start, mine = tile.rows * line, range(0, length, 4 * self.seats)
@@ -122,7 +126,7 @@ class Registers(Engine):
                         total = [[k.fma(a[i], b, s) for b, s in zip(right, each)] for a, each in zip(lefts, total)]
                 sums.value = total
 
-    def store(self, sums: k.Var, factors: Sequence[Any], target: Rows, first: Any) -> None:
+    def store(self, sums: k.Var[Table], factors: Numbers, target: Rows, first: Value) -> None:
         for row, partial, factor in zip(self.rows, sums.value, factors):
             for j in range(0, len(partial), 4):
                 target.put(first + row, self.seat * 4 + j * self.seats, [x * factor for x in partial[j : j + 4]])

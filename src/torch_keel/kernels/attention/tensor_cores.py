@@ -6,15 +6,17 @@ No lane knows which elements of a matrix it has, so scores and weights pass thro
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.attention.engine import Engine, Job, Table, Tile, padded
 from torch_keel.kernels.attention.operands import Rows, shares
+from torch_keel.lang import Numbers, Size, Value, Values
 
 _RUN = 8  # halves in 16 bytes
 _PAD = 4  # words
 _STRIP = 32  # columns of float32 in the scratch at once
+
+_Placed = tuple[int, int]  # where a tile starts in shared memory, and the words in one of its lines
 
 
 def _length(features: int, target: k.Target) -> int:
@@ -35,7 +37,9 @@ def _words(tile: Tile, job: Job, target: k.Target) -> int:
     return max(tile.rows * _scratch_line(tile) + tile.columns * sum(lines), tile.rows * max(lines))
 
 
-class TensorCores(Engine):
+class TensorCores(Engine[Table, _Placed]):
+    """Owned rows are held as matrices, and streamed ones in shared memory."""
+
     run = _RUN
 
     def __init__(self, tile: Tile, job: Job) -> None:
@@ -57,27 +61,27 @@ class TensorCores(Engine):
         words += tile.ahead * tile.columns * streamed // 2
         return 4 * _words(tile, job, target), words // tile.size + 24, 0
 
-    def _runs(self, length: int) -> list[Any]:
+    def _runs(self, length: int) -> list[Value]:
         return [self.seat * _RUN + first for first in range(0, length, self.seats * _RUN)]
 
-    def _tops(self) -> list[Any]:
+    def _tops(self) -> list[Value]:
         return [self._top + i for i in range(0, self._height, self._shape[0])]
 
-    def _matrix(self, role: int, start: Any, line: int, by_column: bool = False) -> Any:
+    def _matrix(self, role: int, start: Size, line: int, by_column: bool = False) -> Value:
         return k.load_matrix(role, self._shape, self.job.element, self._held, start, line, by_column)
 
-    def _fetch(self, source: Rows, first: Any, lines: int) -> list[list[Any]]:
+    def _fetch(self, source: Rows, first: Value, lines: int) -> list[list[Value]]:
         length = _length(source.features, self._target)
         return [source.fetch(first + y, x, _RUN, length, wanted) for y, x, wanted in shares(lines, length, _RUN)]
 
-    def _stash(self, source: Rows, runs: Any, start: int, lines: int) -> int:
+    def _stash(self, source: Rows, runs: Table, start: int, lines: int) -> int:
         line = _line(source.features, self._target)
         for (y, x, wanted), words in zip(shares(lines, _length(source.features, self._target), _RUN), runs):
             with k.when(wanted):
                 self._held.store(start + y * line + x // 2, source.packed(words))
         return line
 
-    def own(self, source: Rows, first: Any) -> Any:
+    def own(self, source: Rows, first: Value) -> list[list[Value]]:
         line = self._stash(source, self._fetch(source, first, self.tile.rows), 0, self.tile.rows)
         k.barrier()
         depths = range(0, _length(source.features, self._target), self._shape[2])
@@ -85,14 +89,14 @@ class TensorCores(Engine):
         k.barrier()
         return matrices
 
-    def _fetch_all(self, sources: Sequence[Rows], first: Any) -> list[Any]:
+    def _fetch_all(self, sources: Sequence[Rows], first: Value) -> list[list[list[Value]]]:
         return [self._fetch(source, first, self.tile.columns) for source in sources]
 
-    def begin(self, sources: Sequence[Rows], first: Any) -> None:
+    def begin(self, sources: Sequence[Rows], first: Value) -> None:
         if self.tile.ahead:
             self._next = k.var(self._fetch_all(sources, first))
 
-    def stream(self, sources: Sequence[Rows], first: Any, end: Any) -> Sequence[Any]:
+    def stream(self, sources: Sequence[Rows], first: Value, end: Value) -> list[_Placed]:
         tile, places = self.tile, []
         fetched, start = self._next.value if tile.ahead else self._fetch_all(sources, first), tile.rows * self._line
         k.barrier()
@@ -106,7 +110,7 @@ class TensorCores(Engine):
                 self._next.value = self._fetch_all(sources, first + tile.columns)
         return places
 
-    def _unpacked(self, matrices: Table) -> Iterator[tuple[int, Any, list[Any]]]:
+    def _unpacked(self, matrices: Table) -> Iterator[tuple[int, Value, Values]]:
         """This lane's runs of float32 matrices: the number of the row among its own, the column, and the values."""
         wide = self._shape[1]
         for first in range(0, len(matrices[0]) * wide, _STRIP):
@@ -121,7 +125,7 @@ class TensorCores(Engine):
                     words = self._held.load(row * self._line + column, _RUN)
                     yield i, first + column, [k.bitcast(word, k.f32) for word in words]
 
-    def products(self, owned: Any, streamed: Any) -> Table:
+    def products(self, owned: Table, streamed: _Placed) -> Table:
         (start, line), (_, wide, deep) = streamed, self._shape
         sums = [[k.zero_matrix(self._shape)] * (self.tile.columns // wide) for _ in owned[0]]
         for depth, lefts in enumerate(owned):
@@ -129,16 +133,16 @@ class TensorCores(Engine):
                 right = self._matrix(k.RIGHT, start + j * wide * line + depth * deep // 2, line, by_column=True)
                 for left, partial in zip(lefts, sums):
                     partial[j] = k.multiply_matrices(left, right, partial[j])
-        table: list[list[Any]] = [[] for _ in self.rows]
+        table: list[list[Value]] = [[] for _ in self.rows]
         for i, _, values in self._unpacked(sums):
             table[i] += values
         return table
 
-    def zeros(self, features: int) -> k.Var:
+    def zeros(self, features: int) -> k.Var[Table]:
         across = _length(features, self._target) // self._shape[1]
         return k.var([[k.zero_matrix(self._shape)] * across] * (self._height // self._shape[0]))
 
-    def _scaled(self, sums: Table, factors: Sequence[Any]) -> Table:
+    def _scaled(self, sums: Table, factors: Values) -> Table:
         k.subgroup_barrier()
         for row, factor in zip(self.rows, factors):
             for first in range(0, self._shape[1], 4 * self.seats):
@@ -147,13 +151,13 @@ class TensorCores(Engine):
         spread = [k.load_sums(self._shape, self._held, top * self._line, self._line) for top in self._tops()]
         return [[k.scale_matrix(each, by) for each in partial] for partial, by in zip(sums, spread)]
 
-    def accumulate(self, sums: k.Var, weights: Table, streamed: Any, factors: Sequence[Any] | None = None) -> None:
+    def accumulate(self, sums: k.Var[Table], weights: Table, streamed: _Placed, factors: Values | None = None) -> None:
         (start, line), (_, wide, deep) = streamed, self._shape
         total = [list(each) for each in (self._scaled(sums.value, factors) if factors else sums.value)]
         k.subgroup_barrier()
         for row, some in zip(self.rows, weights):
             for j, column in enumerate(self._runs(self.tile.columns)):
-                words = k.encode(list(some[j * _RUN : (j + 1) * _RUN]), self.job.element)
+                words = k.encode(some[j * _RUN : (j + 1) * _RUN], self.job.element)
                 self._held.store(row * self._line + column // 2, words)
         k.subgroup_barrier()
         for depth in range(0, self.tile.columns, deep):
@@ -164,6 +168,6 @@ class TensorCores(Engine):
                     partial[j] = k.multiply_matrices(left, right, partial[j])
         sums.value = total
 
-    def store(self, sums: k.Var, factors: Sequence[Any], target: Rows, first: Any) -> None:
+    def store(self, sums: k.Var[Table], factors: Numbers, target: Rows, first: Value) -> None:
         for i, feature, values in self._unpacked(sums.value):
             target.put(first + self.rows[i], feature, [x * factors[i] for x in values])

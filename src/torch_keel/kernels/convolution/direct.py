@@ -11,14 +11,15 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.convolution.window import Window
 from torch_keel.kernels.gemm.matmul import scaled_sum
-from torch_keel.kernels.general.coordinates import Strided, ceil_div, divisors, unravel
+from torch_keel.kernels.general.coordinates import Divisors, Strided, ceil_div, divisors, unravel
+from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold
 from torch_keel.kernels.general.reducers import Sum
+from torch_keel.lang import Size, Sizes, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -45,11 +46,11 @@ class _Part:
         return list(itertools.product(*map(range, self.taps)))
 
 
-def _reader(x: Strided, place: Sequence[Any], output: Sequence[Any], sizes: Any, window: Window) -> Callable[..., Any]:
+def _reader(x: Strided, place: Sizes, output: Values, sizes: Values, window: Window) -> Callable[..., Value]:
     """The input under some taps, a few rows on from an output. Each is loaded once."""
     corner, loaded = window.corner(output), {}
 
-    def read(row: int, near: Sequence[int], rest: Sequence[Any]) -> Any:
+    def read(row: int, near: Sequence[int], rest: Sizes) -> Value:
         down, *across = window.reach([*near, *rest])
         down += row * window.stride[0]
         key = (down, *near[1:]) if near else row
@@ -62,8 +63,8 @@ def _reader(x: Strided, place: Sequence[Any], output: Sequence[Any], sizes: Any,
 
 
 def _forward_term(
-    at: Any, position: Any, x: Strided, weight: Strided, sizes: Any, start: Any, window: Window, part: _Part
-) -> Any:
+    at: Values, position: Size, x: Strided, weight: Strided, sizes: Values, start: Value, window: Window, part: _Part
+) -> Term:
     image, group, first, block, *across = at
     channel, *rest = unravel(position, window.taps[len(part.taps) :])
     read = _reader(x, [image, group, channel], [start + block * part.rows, *across], sizes, window)
@@ -75,7 +76,7 @@ def _forward_term(
     return tuple(_dot([(read(row, near, rest), w) for near, w in some.items()]) for some, row in pairs), True
 
 
-def _dot(pairs: Sequence[tuple[Any, Any]]) -> Any:
+def _dot(pairs: Sequence[tuple[Value, Value]]) -> Value:
     (a, b), *others = pairs
     return functools.reduce(lambda total, pair: total + pair[0] * pair[1], others, a * b)
 
@@ -85,8 +86,8 @@ def _is_large(plan: Plan, y: View) -> bool:
 
 
 def _most_sums(target: k.Target) -> int:
-    """Joining the lanes' sums takes about nine registers for each, and a word of shared memory."""
-    return int(min(target.registers // 9, target.shared_memory // (4 * target.group_size())))
+    """How many sums an invocation may keep. Adding one up across lanes takes about nine registers and a shared word."""
+    return min(target.registers // 9, target.shared_memory // (4 * target.group_size()))
 
 
 def forward(plan: Plan, y: View, x: View, weight: View, bias: View | None, window: Window) -> None:
@@ -121,8 +122,16 @@ def forward(plan: Plan, y: View, x: View, weight: View, bias: View | None, windo
 
 
 def _weight_term(
-    at: Any, position: Any, y: Strided, x: Strided, pixels: Any, sizes: Any, rows: Any, window: Window, part: _Part
-) -> Any:
+    at: Values,
+    position: Value,
+    y: Strided,
+    x: Strided,
+    pixels: Divisors,
+    sizes: Values,
+    rows: Value | None,
+    window: Window,
+    part: _Part,
+) -> Term:
     """`rows` is given if the last block has too few."""
     group, first, channel, *rest = at
     image, block, *across = unravel(position, pixels)

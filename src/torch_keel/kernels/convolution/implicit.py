@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.convolution.window import Window, within
+from torch_keel.kernels.convolution.window import Window, all_within
 from torch_keel.kernels.gemm import Matrix, product
 from torch_keel.kernels.gemm.matmul import scaled_sum
+from torch_keel.kernels.gemm.operands import Operand
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
-from torch_keel.kernels.general.coordinates import ceil_div, divisors, dot, known, unravel
+from torch_keel.kernels.general.coordinates import Divisors, ceil_div, divisors, dot, known, unravel
 from torch_keel.kernels.general.elementwise import contiguous, copy, fill
+from torch_keel.lang import Buffer, Condition, QuickDivisor, Sizes, Value
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, dense_strides
 
@@ -20,41 +22,41 @@ _VECTOR, _WORTH_PADDING = 8, 16  # channels
 _REUSED = 256  # pixels from which it pays to copy the weights into the order that the product reads them
 
 
+_Part = tuple[Value, Sizes]  # what a pixel or an item adds to the offset, and to the position in the image
+
+
 class Patches(NamedTuple):
     """Pixels (image, *position) against a patch's items: (channel, *tap), or (*tap, channel) if channels are last."""
 
-    buffer: Any
-    strides: Any  # image, group, channel, *space
-    inputs: Any
-    outputs: Any
-    channels: Any
+    buffer: Buffer
+    strides: Sizes  # image, group, channel, *space
+    inputs: Sizes
+    outputs: Divisors
+    channels: QuickDivisor | None  # given if they are last
     window: Window
-    channels_last: bool
     pixels_are_outer: bool
     along_depth: bool
     width: int
 
-    def _pixel(self, index: Any) -> tuple[Any, Any]:
+    def _pixel(self, index: Value) -> _Part:
         image, *output = unravel(index, self.outputs)
         corner = self.window.corner(output)
         return image * self.strides[0] + dot(corner, self.strides[3:]), corner
 
-    def _item(self, index: Any) -> tuple[Any, Any]:
-        tap, channel = divmod(index, self.channels) if self.channels_last else divmod(index, self.window.size)[::-1]
+    def _item(self, index: Value) -> _Part:
+        tap, channel = divmod(index, self.channels) if self.channels else divmod(index, self.window.size)[::-1]
         reach = self.window.reach(self.window.tap(tap))
         return channel * self.strides[2] + dot(reach, self.strides[3:]), reach
 
-    def at_outer(self, group: Any, outer: Any) -> Any:
+    def at_outer(self, group: Value, outer: Value) -> _Part:
         offset, at = self._pixel(outer) if self.pixels_are_outer else self._item(outer)
         return offset + group * self.strides[1], at
 
-    def at_depth(self, depth: Any) -> Any:
+    def at_depth(self, depth: Value) -> _Part:
         return self._item(depth) if self.pixels_are_outer else self._pixel(depth)
 
-    def locate(self, outer: Any, depth: Any) -> tuple[Any, Any]:
-        inside = True
-        for a, b, size in zip(outer[1], depth[1], self.inputs):
-            inside = within(a + b, size) & inside
+    def locate(self, outer: _Part, depth: _Part) -> tuple[Value, Condition]:
+        inside = all_within((a + b for a, b in zip(outer[1], depth[1])), self.inputs)
         return outer[0] + depth[0], inside
 
 
@@ -73,7 +75,7 @@ def _padded(plan: Plan, view: View, channels: int, order: Sequence[int]) -> View
 
 
 def arranged(plan: Plan, x: View, window: Window) -> View:
-    """Only whole vectors feed tensor cores quickly enough, and along the channels no padding breaks those.
+    """For tensor cores, a copy with its channels last. They need vector loads, which along a row would meet padding.
 
     The result may have more channels, which are zeros.
     """
@@ -85,7 +87,7 @@ def arranged(plan: Plan, x: View, window: Window) -> View:
     return _padded(plan, x, channels, [0, *range(3, x.ndim), 1, 2])
 
 
-def _patches(x: View, outputs: tuple[int, ...], window: Window, pixels_are_outer: bool) -> Any:
+def _patches(x: View, outputs: tuple[int, ...], window: Window, pixels_are_outer: bool) -> Operand:
     last, (images, groups, channels), space = _is_channels_last(x), x.shape[:3], x.strides[3:]
     if window.stays_inside(x.shape[3:], outputs):  # then the patches are a plain view
         pixels = [(images, x.strides[0]), *zip(outputs, (a * b for a, b in zip(space, window.stride)))]
@@ -93,7 +95,7 @@ def _patches(x: View, outputs: tuple[int, ...], window: Window, pixels_are_outer
         items.insert(len(items) if last else 0, (channels, x.strides[2]))
         outer, depth = (pixels, items) if pixels_are_outer else (items, pixels)
         shape, strides = zip((groups, x.strides[1]), *outer, *depth)
-        return Matrix.of(x.restride(shape, strides, -dot(window.padding, space)), 1, len(outer))
+        return Matrix.of(x.restride(shape, strides, -k.as_int(dot(window.padding, space))), 1, len(outer))
     width = x.width(2, 8) if last else 1
     strides = (
         x.strides[0],
@@ -103,8 +105,8 @@ def _patches(x: View, outputs: tuple[int, ...], window: Window, pixels_are_outer
         known(space[-1]),
     )
     return Patches(
-        *(x, strides, x.shape[3:], divisors((0, *outputs)), k.Divisor(channels) if last else None),
-        *(window, last, pixels_are_outer, last == pixels_are_outer, k.Const(width if width >= 4 else 1)),
+        *(k.passed(x), strides, x.shape[3:], divisors((0, *outputs)), k.passed(k.Divisor(channels)) if last else None),
+        *(window, pixels_are_outer, last == pixels_are_outer, k.Const(width if width >= 4 else 1)),
     )
 
 

@@ -3,18 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import unravel
+from torch_keel.kernels.general.coordinates import Whole, unravel
+from torch_keel.lang import Condition, Size, Sizes, Value, Values
 
 
-def within(position: Any, size: Any) -> Any:
+def within(position: Size, size: Size) -> Value:
     """0 <= position < size, in one comparison."""
     type_ = k.unsigned(k.index_type())
     return k.cast(position, type_) < k.cast(size, type_)
+
+
+def all_within(at: Iterable[Size], sizes: Sizes) -> Condition:
+    inside: Condition = True
+    for position, size in zip(at, sizes):
+        inside = within(position, size) & inside
+    return inside
 
 
 @dataclass(frozen=True)
@@ -30,25 +37,23 @@ class Window:
     def size(self) -> int:
         return math.prod(self.taps)
 
-    def corner(self, output: Sequence[Any]) -> list[Any]:
+    def corner(self, output: Sequence[Whole]) -> list[Whole]:
         return [p * stride - padding for p, stride, padding in zip(output, self.stride, self.padding)]
 
-    def tap(self, number: Any) -> list[Any]:
+    def tap(self, number: Size) -> Sizes:
         return unravel(number, self.taps[1:])
 
-    def reach(self, tap: Sequence[Any]) -> list[Any]:
+    def reach(self, tap: Sequence[Whole]) -> list[Whole]:
         return [t * dilation for t, dilation in zip(tap, self.dilation)]
 
-    def seen(self, output: Sequence[Any], tap: Sequence[Any], sizes: Sequence[Any]) -> tuple[list[Any], Any]:
+    def seen(self, output: Values, tap: Sizes, sizes: Sizes) -> tuple[list[Value], Condition]:
         """The input's coordinates, and whether they lie inside it."""
         return self.moved(self.corner(output), self.reach(tap), sizes)
 
     @staticmethod
-    def moved(corner: Sequence[Any], reach: Sequence[Any], sizes: Sequence[Any]) -> tuple[list[Any], Any]:
-        at, inside = [a + b for a, b in zip(corner, reach)], True
-        for position, size in zip(at, sizes):
-            inside = within(position, size) & inside
-        return at, inside
+    def moved(corner: Values, reach: Sizes, sizes: Sizes) -> tuple[list[Value], Condition]:
+        at = [a + b for a, b in zip(corner, reach)]
+        return at, all_within(at, sizes)
 
     def tiles(self, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         """Whether it has several taps, and each input is seen exactly once."""

@@ -6,15 +6,17 @@ Images and weights are transformed into 36 planes, each plane is one matrix prod
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.convolution.window import Window, within
 from torch_keel.kernels.gemm.matmul import matmul
 from torch_keel.kernels.general.coordinates import Strided, ceil_div, dot, known
 from torch_keel.kernels.general.elementwise import for_each
+from torch_keel.kernels.general.functions import Action
+from torch_keel.lang import Buffer, Size, Sizes, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, dense_strides
 
@@ -26,9 +28,9 @@ _MOST_SCRATCH = 2**27  # elements in the planes; more images than fit go in turn
 
 
 def _with_roots(roots: Sequence[Fraction]) -> tuple[float, ...]:
-    terms: list[Any] = [Fraction(1)]
+    terms = [Fraction(1)]
     for root in roots:
-        terms = [low - root * same for low, same in zip([0, *terms], [*terms, 0])]
+        terms = [low - root * same for low, same in zip([Fraction(0), *terms], [*terms, Fraction(0)])]
     return (*map(float, terms), 0.0)[:6]
 
 
@@ -43,7 +45,7 @@ _WEIGHT, _OUTPUT = _powers(3, scaled=True), _powers(4, scaled=False)
 _FLIPPED_WEIGHT = tuple(row[::-1] for row in _WEIGHT)
 
 
-def _transformed(table: Table, block: Any) -> Any:
+def _transformed(table: Table, block: Sequence[Values]) -> Sequence[Values]:
     """table . block . table transposed"""
     for _ in range(2):
         terms = [[[x if c == 1 else x * c for c, x in zip(row, line) if c] for line in block] for row in table]
@@ -54,19 +56,20 @@ def _transformed(table: Table, block: Any) -> Any:
 class _Blocks(NamedTuple):
     """[a, b, row, column], cut into square blocks that start `step` apart."""
 
-    buffer: Any
-    strides: Any
-    sizes: Any
+    buffer: Buffer
+    strides: Sizes
+    sizes: Sizes
     step: int
-    padding: Any
+    padding: Sequence[int]
     vector: bool
 
     @classmethod
     def of(cls, view: View, step: int, padding: Sequence[int] = (0, 0)) -> _Blocks:
         strides = (*view.strides[:-1], known(view.strides[-1]))
-        return cls(view, strides, view.shape[2:], k.Const(step), tuple(map(k.Const, padding)), view.width(-1, 4) == 4)
+        known_numbers = k.Const(step), tuple(map(k.Const, padding))
+        return cls(k.passed(view), strides, view.shape[2:], *known_numbers, view.width(-1, 4) == 4)
 
-    def runs(self, at: Any, size: int) -> Any:
+    def runs(self, at: Values, size: int) -> Iterator[tuple[int, int, int, Size, Value]]:
         """Each access to a block: its row, its first column, its length, its offset, and whether it is inside."""
         top, left = (block * self.step - padding for block, padding in zip(at[2:], self.padding))
         for i in range(size):
@@ -78,8 +81,9 @@ class _Blocks(NamedTuple):
                 j += length
 
 
-def _into_planes(walked: Any, order: Any, source: _Blocks, planes: Strided, table: Any) -> None:
-    at, block = [walked[order.index(axis)] for axis in range(4)], [[] for _ in table[0]]  # type: ignore[var-annotated]
+def _into_planes(walked: Values, order: Sequence[int], source: _Blocks, planes: Strided, table: Table) -> None:
+    at = [walked[order.index(axis)] for axis in range(4)]
+    block: list[list[Value]] = [[] for _ in table[0]]
     fetched = [
         (i, n, source.buffer.load_words(offset, n, inside)) for i, _, n, offset, inside in source.runs(at, len(block))
     ]
@@ -90,13 +94,15 @@ def _into_planes(walked: Any, order: Any, source: _Blocks, planes: Strided, tabl
             planes.put([6 * i + j, *at], value)
 
 
-def _out_of_planes(walked: Any, order: Any, target: _Blocks, planes: Strided, table: Any, addend: Any) -> None:
+def _out_of_planes(
+    walked: Values, order: Sequence[int], target: _Blocks, planes: Strided, table: Table, addend: Strided | None
+) -> None:
     at = [walked[order.index(axis)] for axis in range(4)]
     block = _transformed(table, [[planes.get([6 * i + j, *at]) for j in range(6)] for i in range(6)])
-    extra = addend and addend.get(at[1:2])
+    extra = addend.get(at[1:2]) if addend else None
     for i, j, length, offset, inside in target.runs(at, len(block)):
         with k.when(inside):
-            target.buffer.store(offset, [x + extra if addend else x for x in block[i][j : j + length]])
+            target.buffer.store(offset, [x if extra is None else x + extra for x in block[i][j : j + length]])
 
 
 def _planes(plan: Plan, like: View, blocks: Sequence[int]) -> View:
@@ -106,7 +112,7 @@ def _planes(plan: Plan, like: View, blocks: Sequence[int]) -> View:
     return plan.empty(shape, k.float32, dense_strides(shape, (0, 1, 3, 4, 2) if last else (0, 2, 1, 3, 4)))
 
 
-def _transform(plan: Plan, function: Any, blocks: _Blocks, planes: View, table: Table, *rest: Any) -> View:
+def _transform(plan: Plan, function: Action, blocks: _Blocks, planes: View, table: Table, *rest: object) -> View:
     one = planes.select(0, 0)
     arguments = (k.Static(tuple(one.order)), blocks, Strided.of(planes), k.Static(table), *rest)
     for_each(plan, function, one.permute(one.order).shape, *arguments, cost=400)
@@ -119,6 +125,7 @@ def _as_matrices(planes: View) -> View:
 
 
 def _turns(x: View, y: View) -> list[tuple[View, View]]:
+    """The batch, cut so that each part's planes fit in the scratch."""
     images, each = x.shape[0], 36 * (x.shape[1] + y.shape[1]) * ceil_div(y.shape[2], 4) * ceil_div(y.shape[3], 4)
     step = ceil_div(images, ceil_div(images, max(1, _MOST_SCRATCH // each)))
     return [(x.narrow(0, i, n), y.narrow(0, i, n)) for i in range(0, images, step) for n in [min(step, images - i)]]

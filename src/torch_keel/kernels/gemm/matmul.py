@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch_keel import lang as k
 from torch_keel.kernels.gemm.operands import Matrix
 from torch_keel.kernels.gemm.product import product
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
 from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.general.functions import Function
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Sum
+from torch_keel.lang import Value
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, dense_strides
 
@@ -20,7 +21,7 @@ _TINY = 64  # results in one matrix
 _WORTH_SPLITTING = 512  # rows, columns and depth
 
 
-def _times(a: Any, b: Any) -> Any:
+def _times(a: Value, b: Value) -> Value:
     return a * b
 
 
@@ -29,8 +30,8 @@ def multiply(
     outputs: Sequence[View],
     a: View,
     b: View,
-    finish: Callable[..., Any] | None = None,
-    extras: Sequence[Any] = (),
+    finish: Function | None = None,
+    extras: Sequence[object] = (),
     depth_axes: int = 1,
 ) -> None:
     """outputs[..., m, n] = finish(a[..., m, :] . b[..., n, :], *extras). The operands have one element type.
@@ -55,7 +56,7 @@ def multiply(
         plan.overwrote(output)
 
 
-def scaled_sum(total: Any, alpha: Any, addend: Any, beta: Any) -> Any:
+def scaled_sum(total: Value, alpha: Value | None, addend: Value | None, beta: Value | None) -> Value:
     total = total if alpha is None else total * alpha
     if addend is None:
         return total
@@ -63,7 +64,7 @@ def scaled_sum(total: Any, alpha: Any, addend: Any, beta: Any) -> Any:
     return total + (addend if beta is None else addend * beta)
 
 
-def _parts(x: Any) -> tuple[Any, Any, Any]:
+def _parts(x: Value) -> tuple[Value, Value, Value]:
     high = k.rounded(x, k.bfloat16)
     return high, high, k.where(k.isinf(high), 0.0, x - high)
 
@@ -87,9 +88,9 @@ def matmul(
     out: View,
     a: View,
     b: View,
-    alpha: Any = 1,
+    alpha: complex | k.Late = 1,
     addend: View | None = None,
-    beta: Any = 1,
+    beta: complex | k.Late = 1,
     split: bool = False,
 ) -> View:
     """out = alpha * a @ b + beta * addend, with batch axes broadcast. The addend may be `out` itself.
@@ -97,7 +98,7 @@ def matmul(
     With `split`, float32 becomes three bfloat16 products, which keep about 16 bits and run on tensor cores.
     """
 
-    def factor(number: Any) -> k.Scalar | None:
+    def factor(number: complex | k.Late) -> k.Scalar | None:
         return None if not isinstance(number, k.Late) and number == 1 else k.Scalar(number, a.element.type)
 
     operands = (_in_three_parts(plan, a, 1), _in_three_parts(plan, b.transpose(), 2)) if split else (a, b.transpose())

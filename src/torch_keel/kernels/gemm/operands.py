@@ -1,38 +1,55 @@
-"""Where a product's operands and results are, and how a workgroup fetches a tile of one.
-
-An operand has `buffer`, `along_depth` (the direction in which its elements are neighbours), `width` (how many one
-access may take), and three methods. `at_outer` and `at_depth` each do the index work that depends on one coordinate,
-so that it is done once; `locate` joins the two into an offset and a mask.
-"""
+"""Where a product's operands and results are, and how a workgroup fetches a tile of one."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import divisors, dot, known, unravel
+from torch_keel.kernels.general.coordinates import Divisors, divisors, dot, known, unravel
+from torch_keel.kernels.general.functions import Function
+from torch_keel.lang import Buffer, Condition, Size, Sizes, Value, Values
 from torch_keel.plans.view import View, merged
+
+
+class Operand(Protocol):
+    """Anything that can say where its element (outer, depth) is.
+
+    `at_outer` and `at_depth` each do the index work that depends on one coordinate, so that it is done once, and give
+    whatever `locate` needs. That joins the two into an offset and a mask.
+    """
+
+    @property
+    def buffer(self) -> Buffer: ...
+    @property
+    def along_depth(self) -> bool: ...  # the direction in which its elements are neighbours
+    @property
+    def width(self) -> int: ...  # how many of them one access may take
+    def at_outer(self, batch: Value, outer: Value, /) -> object: ...
+    def at_depth(self, depth: Value) -> object: ...
+    def locate(self, outer: Any, depth: Any) -> tuple[Size, Condition]: ...
 
 
 class Axes(NamedTuple):
     """Some axes of a view, walked as one."""
 
-    sizes: Any
-    strides: Any
+    sizes: Divisors
+    strides: Sizes
 
     @classmethod
     def of(cls, shape: Sequence[int], strides: Sequence[int]) -> Axes:
         sizes, (steps,) = merged(shape, strides)
         return cls(divisors(sizes), (k.Const(0),) if sizes == (1,) else (*steps[:-1], known(steps[-1])))
 
-    def offset(self, index: Any) -> Any:
+    def offset(self, index: Value) -> Size:
         return dot(unravel(index, self.sizes), self.strides)
 
 
 class Matrix(NamedTuple):
-    buffer: Any
+    """A view as an operand: its axes are grouped into the batch, the outer axis and the depth."""
+
+    buffer: Buffer
     batch: Axes
     outer: Axes
     depth: Axes
@@ -50,35 +67,35 @@ class Matrix(NamedTuple):
         joined = view.restride(sum((sizes for sizes, _ in groups), ()), sum((each[0] for _, each in groups), ()))
         width = joined.width(-1, 8) if joined.shape[-1] > 1 else 1
         axes = [Axes.of(view.shape[part], view.strides[part]) for part in parts]
-        return cls(view, axes[0], axes[1], axes[2], along_depth, k.Const(width if width >= 4 else 1))
+        return cls(k.passed(view), axes[0], axes[1], axes[2], along_depth, k.Const(width if width >= 4 else 1))
 
-    def at_outer(self, batch: Any, outer: Any) -> Any:
+    def at_outer(self, batch: Value, outer: Value) -> Size:
         return self.batch.offset(batch) + self.outer.offset(outer)
 
-    def at_depth(self, depth: Any) -> Any:
+    def at_depth(self, depth: Value) -> Size:
         return self.depth.offset(depth)
 
-    def locate(self, outer: Any, depth: Any) -> tuple[Any, Any]:
+    def locate(self, outer: Size, depth: Size) -> tuple[Size, Condition]:
         return outer + depth, True
 
 
 class Result(NamedTuple):
     """Matrices whose outer axis is the product's rows, and whose depth is its columns."""
 
-    outputs: Any
-    extras: Any  # such matrices, or other kernel arguments
-    finish: Any
+    outputs: Sequence[Matrix]
+    extras: Sequence[object]  # such matrices, or other kernel arguments
+    finish: Function | None
 
-    def put(self, batch: Any, row: Any, column: Any, sums: Sequence[Any], rows: Any, columns: Any) -> None:
+    def put(self, batch: Value, row: Value, column: Value, sums: Values, rows: Size, columns: Size) -> None:
         """Finishes and stores a run of sums along a row, as far as it lies inside the result."""
         width = math.gcd(len(sums), *(output.width for output in self.outputs))
 
-        def read(x: Any, first: Any) -> list[Any]:
+        def read(x: object, first: Value) -> Sequence[object]:
             if not isinstance(x, Matrix):
                 return [x] * width
             start = x.at_outer(batch, row)
             if x.width >= width:
-                return list(x.buffer.load(start + x.at_depth(first), width))
+                return x.buffer.load(start + x.at_depth(first), width)
             if all(isinstance(stride, int) and not stride for stride in x.depth.strides):
                 return [x.buffer.get(start)] * width
             return [x.buffer.get(start + x.at_depth(first + i)) for i in range(width)]
@@ -96,7 +113,9 @@ class Result(NamedTuple):
 class Fetcher:
     """Shares out a tile among a workgroup in runs of `run` elements, neighbouring runs on neighbouring lanes."""
 
-    def __init__(self, operand: Any, batch: Any, first: Any, count: Any, tile: tuple[int, int], run: int) -> None:
+    def __init__(
+        self, operand: Operand, batch: Value, first: Value, count: Size, tile: tuple[int, int], run: int
+    ) -> None:
         self._operand, self._run = operand, run
         self._width = min(run, operand.width)
         slow, fast = tile if operand.along_depth else tile[::-1]
@@ -115,7 +134,7 @@ class Fetcher:
             for outer, _ in self.places
         ]
 
-    def fetch(self, first: Any, end: Any) -> list[list[Any]]:
+    def fetch(self, first: Value, end: Value | None) -> list[list[Value]]:
         """Each run's bits, undecoded so that nothing waits for them. Zero from depth `end`, unless that is None."""
         operand, runs = self._operand, []
         for (_, depth), outers in zip(self.places, self._outers):

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch_keel import lang as k
 from torch_keel.kernels.gemm import tiles
-from torch_keel.kernels.gemm.operands import Matrix, Result
+from torch_keel.kernels.gemm.operands import Matrix, Operand, Result
 from torch_keel.kernels.gemm.registers import gemm
 from torch_keel.kernels.gemm.schedule import Extent, Tile
 from torch_keel.kernels.gemm.tensor_cores import gemm_on_tensor_cores
-from torch_keel.kernels.general.coordinates import ceil_div, divisors, unravel
+from torch_keel.kernels.general.coordinates import Divisors, ceil_div, divisors, unravel
+from torch_keel.kernels.general.functions import Function
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Sum
+from torch_keel.lang import Buffer, Value
 from torch_keel.plans.plan import Plan, task
 from torch_keel.plans.view import View
 
 _MOST_SUMMED = 32  # partial sums that one invocation adds up
 
 
-def sum_splits(partials: Any, result: Result, count: Any, splits: Any, sizes: Any, *, width: int) -> None:
+def sum_splits(partials: Buffer, result: Result, count: Value, splits: Value, sizes: Divisors, *, width: int) -> None:
     first = k.global_id() * width
     with k.when(first < count):
         batch, row, column = unravel(first, sizes)
@@ -38,11 +39,11 @@ def product(
     plan: Plan,
     outputs: Sequence[View],
     axes: tuple[int, int],
-    left: Any,
-    right: Any,
+    left: Operand,
+    right: Operand,
     depth: int,
-    finish: Callable[..., Any] | None = None,
-    extras: Sequence[Any] = (),
+    finish: Function | None = None,
+    extras: Sequence[object] = (),
 ) -> None:
     """`axes` says how many of the outputs' axes are the batch, and how many the rows; the rest are the columns.
 
@@ -72,7 +73,9 @@ def product(
         plan.overwrote(output)
 
 
-def _launch(plan: Plan, left: Any, right: Any, result: Result, sizes: Any, tile: Tile, chunk: int) -> None:
+def _launch(
+    plan: Plan, left: Operand, right: Operand, result: Result, sizes: Sequence[int], tile: Tile, chunk: int
+) -> None:
     batch, rows, columns, depth = sizes
     splits, size = max(1, ceil_div(depth, chunk)), tile.size(plan.target)
     count = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
@@ -85,7 +88,7 @@ def _launch(plan: Plan, left: Any, right: Any, result: Result, sizes: Any, tile:
         left,
         right,
         Result([Matrix.of(partials, 2, 1, along_depth=True)], (), None) if partials else result,
-        Extent(rows, columns, depth, chunk, k.Divisor(splits), k.Divisor(count)),
+        Extent(rows, columns, depth, chunk, k.passed(k.Divisor(splits)), k.passed(k.Divisor(count))),
         cost=tile.rows * tile.columns * (chunk + 16) / size,
         tile=tile,
         ragged=plan.target.emulated or not depth or depth % tile.depth != 0,

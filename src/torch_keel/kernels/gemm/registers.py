@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 from torch_keel import lang as k
-from torch_keel.kernels.gemm.operands import Fetcher, Result
-from torch_keel.kernels.gemm.schedule import Extent, Tile, pipeline
+from torch_keel.kernels.gemm.operands import Fetcher, Operand, Result
+from torch_keel.kernels.gemm.schedule import Extent, Fetched, Tile, pipeline
+from torch_keel.lang import Size, Values
 
 _PAD = 4  # shifts each line of a tile to other banks, and keeps it aligned
 
@@ -15,7 +16,7 @@ def shared_bytes(tile: Tile, type_: k.Type) -> int:
     return tile.stages * tile.depth * (tile.rows + tile.columns + 2 * _PAD) * max(type_.bits, 32) // 8
 
 
-def gemm(left: Any, right: Any, result: Result, extent: Extent, *, tile: Tile, ragged: bool) -> None:
+def gemm(left: Operand, right: Operand, result: Result, extent: Extent, *, tile: Tile, ragged: bool) -> None:
     batch, part, row, column, start, end = extent.share(tile)
     type_, me = left.buffer.type, k.local_id()
     sides = [(left, row, extent.rows, tile.rows), (right, column, extent.columns, tile.columns)]
@@ -32,11 +33,11 @@ def gemm(left: Any, right: Any, result: Result, extent: Extent, *, tile: Tile, r
     my_columns = [x * 4 + j * across for j in range(0, tile.own_columns, 4)]
     sums = k.var([[0] * tile.own_columns] * tile.own_rows, type_)
 
-    def stash(fetched: Any, stage: Any) -> None:
+    def stash(fetched: Fetched, stage: Size) -> None:
         for (operand, *_), fetcher, runs, held, line in zip(sides, fetchers, fetched, tiles, lines):
             with k.when(fetcher.active):
                 for (outer, depth), words in zip(fetcher.places, runs):
-                    values = k.decode(list(words), operand.buffer.element, min(operand.width, 4))
+                    values = k.decode(words, operand.buffer.element, min(operand.width, 4))
                     at = (stage * tile.depth + depth) * line + outer
                     if operand.along_depth:
                         for i, value in enumerate(values):
@@ -44,21 +45,21 @@ def gemm(left: Any, right: Any, result: Result, extent: Extent, *, tile: Tile, r
                     else:
                         held.store(at, values)
 
-    def step(total: Any, depth: Any) -> Any:
+    def step(total: Sequence[Values], depth: Size) -> Sequence[Values]:
         a, b = (
             [value for first in mine for value in held.load(depth * line + first, 4)]
             for mine, held, line in zip((my_rows, my_columns), tiles, lines)
         )
         return [[k.fma(p, q, s) for q, s in zip(b, partial)] for p, partial in zip(a, total)]
 
-    def multiply(stage: Any) -> None:
+    def multiply(stage: Size) -> None:
         if k.current_target().emulated:
             with k.loop(tile.depth) as depth:
                 sums.value = step(sums.value, depth)
             return
         total = sums.value
-        for depth in range(tile.depth):
-            total = step(total, stage * tile.depth + depth)
+        for unrolled in range(tile.depth):
+            total = step(total, stage * tile.depth + unrolled)
         sums.value = total
 
     pipeline(tile, start, end, lambda at: [f.fetch(at, end if ragged else None) for f in fetchers], stash, multiply)
@@ -68,8 +69,9 @@ def gemm(left: Any, right: Any, result: Result, extent: Extent, *, tile: Tile, r
         flat.store(0, [value for partial in sums.value for value in partial])
         run = min(4, *(output.width for output in result.outputs))
         with k.loop(0, flat.length, run) as at:
-            i, j = divmod(at, 4 * blocks)
-            at_row, at_column = (y + i // 4 * down) * 4 + i % 4, (x + j // 4 * across) * 4 + j % 4
+            own_row, own_column = divmod(at, 4 * blocks)
+            at_row = (y + own_row // 4 * down) * 4 + own_row % 4
+            at_column = (x + own_column // 4 * across) * 4 + own_column % 4
             result.put(part, row + at_row, column + at_column, flat.load(at, run), extent.rows, extent.columns)
         return
     for i, partial in enumerate(sums.value):

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from torch_keel import lang as k
+from torch_keel.lang import QuickDivisor, Size, Value, Values
 
 _BAND = 8  # rows of tiles that run together, so that they share the other operand in the cache
 
+Fetched = Sequence[Sequence[Values]]  # the words of each run of each operand, on their way to shared memory
+
 
 class Tile(NamedTuple):
+    """The part of the result that a workgroup computes, and how much depth it takes at each step."""
+
     rows: int
     columns: int
     depth: int
     own_rows: int  # of an invocation, or of a subgroup on tensor cores
     own_columns: int
-    stages: int = 1  # copies in shared memory: two need one barrier a step, not two
+    stages: int = 1  # copies in shared memory: with two, a step needs only one barrier
     matrix: tuple[int, int, int] | None = None  # the tensor cores' shape
 
     def size(self, target: k.Target) -> int:
@@ -25,14 +30,16 @@ class Tile(NamedTuple):
 
 
 class Extent(NamedTuple):
-    rows: Any
-    columns: Any
-    depth: Any
-    chunk: Any  # the depth of one split
-    splits: Any
-    tiles: Any  # in one product
+    """A product's sizes, and how it is cut among workgroups."""
 
-    def share(self, tile: Tile) -> tuple[Any, Any, Any, Any, Any, Any]:
+    rows: Size
+    columns: Size
+    depth: Size
+    chunk: Size  # the depth of one split
+    splits: QuickDivisor
+    tiles: QuickDivisor  # in one product
+
+    def share(self, tile: Tile) -> Values:
         """This workgroup's batch, its number among all splits of all batches, first row and column, and depths."""
         part, index = divmod(k.group_id(), self.tiles)
         batch, split = divmod(part, self.splits)
@@ -46,11 +53,11 @@ class Extent(NamedTuple):
 
 def pipeline(
     tile: Tile,
-    start: Any,
-    end: Any,
-    fetch: Callable[[Any], Any],
-    stash: Callable[[Any, Any], None],
-    multiply: Callable[[Any], None],
+    start: Value,
+    end: Value,
+    fetch: Callable[[Value], Fetched],
+    stash: Callable[[Fetched, Size], None],
+    multiply: Callable[[Size], None],
 ) -> None:
     """While one step's tiles are multiplied from shared memory, the next step's are loaded into registers."""
     if k.current_target().emulated:  # no latency to hide, and half the code to compile

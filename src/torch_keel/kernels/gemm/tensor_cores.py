@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch_keel import lang as k
-from torch_keel.kernels.gemm.operands import Fetcher, Result
-from torch_keel.kernels.gemm.schedule import Extent, Tile, pipeline
+from torch_keel.kernels.gemm.operands import Fetcher, Operand, Result
+from torch_keel.kernels.gemm.schedule import Extent, Fetched, Tile, pipeline
+from torch_keel.lang import Size, Value
 
 _RUN = 8  # halves in 16 bytes
 _PAD = 4  # words
@@ -25,11 +24,13 @@ def _shared_words(tile: Tile, left_along: bool, right_along: bool) -> int:
     return max(tile.stages * stage, subgroups * tile.matrix[0] * (tile.own_columns + _PAD))
 
 
-def shared_bytes(tile: Tile, left: Any, right: Any) -> int:
+def shared_bytes(tile: Tile, left: Operand, right: Operand) -> int:
     return 4 * _shared_words(tile, left.along_depth, right.along_depth)
 
 
-def gemm_on_tensor_cores(left: Any, right: Any, result: Result, extent: Extent, *, tile: Tile, ragged: bool) -> None:
+def gemm_on_tensor_cores(
+    left: Operand, right: Operand, result: Result, extent: Extent, *, tile: Tile, ragged: bool
+) -> None:
     assert tile.matrix
     shape, element = tile.matrix, left.buffer.element
     batch, part, row, column, start, end = extent.share(tile)
@@ -43,22 +44,22 @@ def gemm_on_tensor_cores(left: Any, right: Any, result: Result, extent: Extent, 
     my_row, my_column = down * tile.own_rows, across * tile.own_columns
     sums = k.var([[k.zero_matrix(shape)] * (tile.own_columns // shape[1])] * (tile.own_rows // shape[0]))
 
-    def place(side: int, stage: Any, outer: Any, depth: Any) -> Any:
+    def place(side: int, stage: Size, outer: Value, depth: Size) -> Value:
         line, within = (outer, depth) if sides[side][0].along_depth else (depth, outer)
         return stage * sum(sizes) + side * sizes[0] + line * lines[side] + within // 2
 
-    def stash(fetched: Any, stage: Any) -> None:
+    def stash(fetched: Fetched, stage: Size) -> None:
         for side, (fetcher, runs) in enumerate(zip(fetchers, fetched)):
             with k.when(fetcher.active):
                 for at, words in zip(fetcher.places, runs):
                     pairs = [a | b << 16 for a, b in zip(words[::2], words[1::2])] if len(words) == _RUN else words
                     held.store(place(side, stage, *at), pairs)
 
-    def multiply(stage: Any) -> None:
+    def multiply(stage: Size) -> None:
         total = [list(partial) for partial in sums.value]
         for depth in range(0, tile.depth, shape[2]):
 
-            def load(side: int, role: int, outer: Any, by_column: bool) -> Any:
+            def load(side: int, role: int, outer: Value, by_column: bool) -> Value:
                 return k.load_matrix(
                     role, shape, element, held, place(side, stage, outer, depth), lines[side], by_column
                 )

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch_keel import lang as k
 from torch_keel.kernels.gemm import registers, tensor_cores
-from torch_keel.kernels.gemm.operands import Matrix
+from torch_keel.kernels.gemm.operands import Matrix, Operand
 from torch_keel.kernels.gemm.schedule import Tile
 from torch_keel.kernels.general.coordinates import ceil_div
 
@@ -48,7 +46,7 @@ def uses_tensor_cores(target: k.Target, element: k.Element) -> bool:
     return feature in target.features and not target.emulated
 
 
-def _fitting(target: k.Target, left: Any, right: Any) -> dict[Tile, float]:
+def _fitting(target: k.Target, left: Operand, right: Operand) -> dict[Tile, float]:
     type_ = left.buffer.element.type
     if uses_tensor_cores(target, left.buffer.element):
         shape = target.matrix_shapes[0]
@@ -64,7 +62,7 @@ def _fitting(target: k.Target, left: Any, right: Any) -> dict[Tile, float]:
     return {tile: speed for tile, speed in tiles.items() if tile.size(target) <= target.max_invocations}
 
 
-def ranked(target: k.Target, left: Any, right: Any, sizes: tuple[int, int, int, int]) -> list[tuple[Tile, int]]:
+def ranked(target: k.Target, left: Operand, right: Operand, sizes: tuple[int, int, int, int]) -> list[tuple[Tile, int]]:
     """Each tile with its best depth for one split, likeliest first; the unlikely are left out."""
     batch, rows, columns, depth = sizes
     fewest = max(1, ceil_div(depth, k.PASS_STEPS // 2 if target.emulated else 4 * k.PASS_STEPS))

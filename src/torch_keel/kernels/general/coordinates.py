@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, overload
 
 from torch_keel import lang as k
+from torch_keel.lang import Buffer, Condition, Divider, Number, Numbers, QuickDivisor, Size, Sizes, Value
 from torch_keel.plans.view import View
 
+Divisors = Sequence[QuickDivisor]
+Whole = TypeVar("Whole", int, Value, Size)  # for arithmetic that serves planners and kernels alike
 
-def ceil_div(a: Any, b: Any) -> Any:
+
+def ceil_div(a: Whole, b: int) -> Whole:
     return (a + (b - 1)) // b
 
 
@@ -18,12 +22,16 @@ def power_of_two(n: int) -> int:
     return 1 << max(n - 1, 0).bit_length()
 
 
-def divisors(shape: Sequence[int]) -> tuple[k.Divisor, ...]:
+def divisors(shape: Sequence[int]) -> Divisors:
     """What `unravel` needs, as a kernel's argument."""
-    return tuple(k.Divisor(size) for size in shape[1:])
+    return tuple(k.passed(k.Divisor(size)) for size in shape[1:])
 
 
-def unravel(index: Any, sizes: Sequence[Any]) -> list[Any]:
+@overload
+def unravel(index: Value, sizes: Sequence[Divider]) -> list[Value]: ...
+@overload
+def unravel(index: int, sizes: Sequence[Divider]) -> list[Size]: ...
+def unravel(index: Size, sizes: Sequence[Any]) -> Sizes:
     """The coordinates of a flat index, given the sizes of all axes but the first."""
     coordinates = []
     for size in reversed(sizes):
@@ -32,7 +40,7 @@ def unravel(index: Any, sizes: Sequence[Any]) -> list[Any]:
     return [index, *reversed(coordinates)]
 
 
-def dot(coordinates: Sequence[Any], strides: Sequence[Any]) -> Any:
+def dot(coordinates: Sizes, strides: Sizes) -> Size:
     return sum(coordinate * stride for coordinate, stride in zip(coordinates, strides))
 
 
@@ -44,37 +52,37 @@ def known(stride: int) -> int:
 class Strided(NamedTuple):
     """A view as a kernel's argument, read and written by coordinates."""
 
-    buffer: Any
-    strides: tuple[Any, ...]
+    buffer: Buffer
+    strides: Sizes
 
     @classmethod
     def of(cls, view: View) -> Strided:
-        return cls(view, tuple(int(stride) for stride in view.strides))
+        return cls(k.passed(view), tuple(int(stride) for stride in view.strides))
 
-    def offset(self, coordinates: Sequence[Any]) -> Any:
+    def offset(self, coordinates: Sizes) -> Size:
         return dot(coordinates, self.strides)
 
-    def get(self, coordinates: Sequence[Any], mask: Any = True, other: Any = None) -> Any:
+    def get(self, coordinates: Sizes, mask: Condition = True, other: Number | None = None) -> Value:
         return self.buffer.get(self.offset(coordinates), mask, other)
 
-    def put(self, coordinates: Sequence[Any], value: Any) -> None:
+    def put(self, coordinates: Sizes, value: Number) -> None:
         self.buffer[self.offset(coordinates)] = value
 
 
 class Run(NamedTuple):
     """A view that is read or written in runs along its last axis, with vector accesses where its layout allows."""
 
-    buffer: Any
-    strides: tuple[Any, ...]
+    buffer: Buffer
+    strides: Sizes
     vector: bool
 
     @classmethod
     def of(cls, view: View, width: int) -> Run:
         vector = width > 1 and view.width(-1, width) * view.element.size >= min(16, width * view.element.size)
         *outer, inner = view.strides
-        return cls(view, (*outer, known(inner)), vector)
+        return cls(k.passed(view), (*outer, known(inner)), vector)
 
-    def read(self, offset: Any, width: int, mask: Any = True) -> list[Any]:
+    def read(self, offset: Size, width: int, mask: Condition = True) -> list[Value]:
         step = self.strides[-1]
         if self.vector:
             return list(self.buffer.load(offset, width, mask))
@@ -82,15 +90,15 @@ class Run(NamedTuple):
             return [self.buffer.get(offset, mask)] * width
         return [self.buffer.get(offset + i * step, mask) for i in range(width)]
 
-    def write(self, offset: Any, values: Sequence[Any]) -> None:
+    def write(self, offset: Size, values: Numbers) -> None:
         if self.vector:
             self.buffer.store(offset, values)
             return
         for i, value in enumerate(values):
             self.buffer[offset + i * self.strides[-1]] = value
 
-    def load(self, coordinates: Sequence[Any], width: int, mask: Any = True) -> list[Any]:
+    def load(self, coordinates: Sizes, width: int, mask: Condition = True) -> list[Value]:
         return self.read(dot(coordinates, self.strides), width, mask)
 
-    def store(self, coordinates: Sequence[Any], values: Sequence[Any]) -> None:
+    def store(self, coordinates: Sizes, values: Numbers) -> None:
         self.write(dot(coordinates, self.strides), values)

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import Run, Strided, ceil_div, divisors, unravel
+from torch_keel.kernels.general.coordinates import Divisors, Run, Strided, ceil_div, divisors, unravel
+from torch_keel.kernels.general.functions import Action, Function
+from torch_keel.lang import Value, Values
 from torch_keel.plans.plan import Plan, task
 from torch_keel.plans.view import View, merged
 
 VECTOR_FROM = 2048  # elements; fewer gain nothing from vector accesses, and share one kernel whatever their alignment
 
 
-def pointwise(outputs: Any, inputs: Any, count: Any, sizes: Any, *, function: Any, width: int) -> None:
+def pointwise(
+    outputs: Sequence[Run], inputs: Sequence[object], count: Value, sizes: Divisors, *, function: Function, width: int
+) -> None:
     first = k.global_id() * width
     with k.when(first < count):
         at = unravel(first, sizes)
@@ -26,7 +29,7 @@ def pointwise(outputs: Any, inputs: Any, count: Any, sizes: Any, *, function: An
 
 @task
 def elementwise(
-    plan: Plan, function: Callable[..., Any], outputs: Sequence[View], inputs: Sequence[Any], cost: float = 4
+    plan: Plan, function: Function, outputs: Sequence[View], inputs: Sequence[object], cost: float = 4
 ) -> None:
     """outputs = function(*inputs), element by element; the function gives a tuple if there are several outputs.
 
@@ -63,11 +66,11 @@ def elementwise(
         plan.overwrote(output)
 
 
-def _same(x: Any) -> Any:
+def _same(x: Value) -> Value:
     return x
 
 
-def is_copy(function: Any) -> bool:
+def is_copy(function: object) -> bool:
     return function is _same
 
 
@@ -88,7 +91,7 @@ def copy(plan: Plan, target: View, source: View) -> View:
     return target
 
 
-def _transposed_block(at: Any, target: Strided, source: Strided, width: int) -> None:
+def _transposed_block(at: Values, target: Strided, source: Strided, width: int) -> None:
     rows = [source.buffer.load(source.offset([*at, i]), width) for i in range(width)]
     for i, column in enumerate(zip(*rows)):
         target.buffer.store(target.offset([*at, i]), column)
@@ -115,13 +118,13 @@ def _transpose(plan: Plan, target: View, source: View) -> bool:
     ]
     n = len(outer)
     to, of = (view.permute([*range(n), n + 2, n, n + 3, last]) for view, last in zip(cut, (n + 1, n + 4)))
-    whole = [Strided(view, blocks.strides) for view, blocks in zip(cut, (to, of))]
+    whole = [Strided(k.passed(view), blocks.strides) for view, blocks in zip(cut, (to, of))]
     for_each(plan, _transposed_block, to.shape[:-1], *whole, k.Const(width), cost=width * width)
     plan.overwrote(target)
     return True
 
 
-def fill(plan: Plan, target: View, value: Any) -> View:
+def fill(plan: Plan, target: View, value: complex | k.Late) -> View:
     """`value` is a Python number or a late one."""
     elementwise(plan, _same, [target], [k.Scalar(value, target.element.type)], cost=0)
     return target
@@ -137,7 +140,15 @@ def reshaped(plan: Plan, view: View, *shape: int) -> View:
     return view.reshape(shape) or contiguous(plan, view).view(*shape)
 
 
-def by_coordinates(outputs: Any, count: Any, sizes: Any, args: Any, *, function: Any, order: Any) -> None:
+def by_coordinates(
+    outputs: Sequence[Strided],
+    count: Value,
+    sizes: Divisors,
+    args: Sequence[object],
+    *,
+    function: Function,
+    order: Sequence[int],
+) -> None:
     index = k.global_id()
     with k.when(index < count):
         walked = unravel(index, sizes)
@@ -148,7 +159,7 @@ def by_coordinates(outputs: Any, count: Any, sizes: Any, args: Any, *, function:
 
 
 def generate(
-    plan: Plan, function: Callable[..., Any], outputs: Sequence[View], *args: Any, cost: float = 8, varies: bool = False
+    plan: Plan, function: Function, outputs: Sequence[View], *args: object, cost: float = 8, varies: bool = False
 ) -> None:
     """outputs[at] = function(at, *args) for each list of coordinates. Pass views as `Strided.of(view)`."""
     _visit(plan, function, outputs, outputs[0].shape, outputs[0].order, args, cost, varies)
@@ -157,7 +168,7 @@ def generate(
 
 
 def for_each(
-    plan: Plan, function: Callable[..., Any], shape: Sequence[int], *args: Any, cost: float = 8, varies: bool = False
+    plan: Plan, function: Action, shape: Sequence[int], *args: object, cost: float = 8, varies: bool = False
 ) -> None:
     """Calls function(at, *args) for each list of coordinates in a shape. It does its own stores."""
     _visit(plan, function, (), shape, range(len(shape)), args, cost, varies)
@@ -165,11 +176,11 @@ def for_each(
 
 def _visit(
     plan: Plan,
-    function: Any,
+    function: Function | Action,
     outputs: Sequence[View],
     shape: Sequence[int],
     order: Sequence[int],
-    args: Any,
+    args: Sequence[object],
     cost: float,
     varies: bool,
 ) -> None:

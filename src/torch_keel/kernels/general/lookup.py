@@ -4,46 +4,56 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Run, dot
 from torch_keel.kernels.general.runs import for_each_run, movable, run_width
+from torch_keel.lang import Size, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import Shape, View, merged
 
 
 @dataclass(frozen=True)
 class Rule:
-    """What an op makes of an index."""
+    """How an op treats an index that is negative or out of range."""
 
     error: type[Exception] = IndexError  # for one that is out of range
     wraps: bool = False  # a negative one counts from the end
 
 
 class Key(NamedTuple):
-    """The indices for one axis of the table: a view while planning, and a Run in a kernel."""
+    """The indices for one axis of the table, with that axis's number, size and stride."""
 
-    indices: Any
-    axis: Any
-    size: Any
-    stride: Any
+    indices: View
+    axis: int
+    size: int
+    stride: int
+
+
+class _TracedKey(NamedTuple):
+    """A Key as a kernel's argument."""
+
+    indices: Run
+    axis: Size
+    size: Size
+    stride: Size
 
 
 class Places(NamedTuple):
     """A Lookup as a kernel's argument."""
 
     table: Run
-    keys: Any
+    keys: Sequence[_TracedKey]
     rule: Rule
-    skipped: Any
+    skipped: Value | None
 
     @property
     def in_runs(self) -> bool:
         """Whether the indices stay the same along the last axis."""
         return all(isinstance(step := key.indices.strides[-1], int) and step == 0 for key in self.keys)
 
-    def find(self, at: Sequence[Any], width: int = 1) -> list[tuple[Any, Any]]:
+    def find(self, at: Values, width: int = 1) -> list[tuple[Size, Value]]:
         """For neighbours along the last axis, the offset in the table and whether it may be used."""
         start = dot(at, self.table.strides)
         found = [(start + i * self.table.strides[-1], k.const(True, k.boolean)) for i in range(width)]
@@ -52,7 +62,7 @@ class Places(NamedTuple):
             found = [(offset + i * key.stride, valid & good) for (offset, valid), (i, good) in zip(found, checked)]
         return found
 
-    def _check(self, given: Any, key: Key) -> tuple[Any, Any]:
+    def _check(self, given: Value, key: _TracedKey) -> tuple[Value, Value]:
         index = k.where(given < 0, given + key.size, given) if self.rule.wraps else given
         inside = k.cast(index, k.u64) < k.cast(key.size, k.u64)
         wanted = k.const(True, k.boolean) if self.skipped is None else given != self.skipped
@@ -106,12 +116,12 @@ class Lookup:
     def places(self, width: int = 1) -> Places:
         sizes, strides = [key.size for key in self.keys], [key.stride for key in self.keys]
         run = Run.of(self.table.restride([*sizes, *self.shape], [*strides, *self.strides]), width)
-        table = Run(self.table, run.strides[len(sizes) :], run.vector)
-        keys = [key._replace(indices=Run.of(key.indices, width)) for key in self.keys]
-        return Places(table, keys, self.rule, None if self.skipped is None else k.Scalar(self.skipped, k.i64))
+        table = Run(k.passed(self.table), run.strides[len(sizes) :], run.vector)
+        keys = [_TracedKey(Run.of(key.indices, width), *key[1:]) for key in self.keys]
+        return Places(table, keys, self.rule, None if self.skipped is None else k.passed(k.Scalar(self.skipped, k.i64)))
 
 
-def _gather(at: Any, width: int, out: Run, places: Places) -> None:
+def _gather(at: Values, width: int, out: Run, places: Places) -> None:
     if places.in_runs:
         ((offset, valid),) = places.find(at)
         out.store(at, places.table.read(offset, width, valid))

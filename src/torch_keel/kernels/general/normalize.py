@@ -11,10 +11,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import Run, Strided, ceil_div, divisors, power_of_two, unravel
+from torch_keel.kernels.general.coordinates import Divisors, Run, Strided, ceil_div, divisors, power_of_two, unravel
 from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.general.functions import Function
 from torch_keel.kernels.general.reduce import reduce, tree
 from torch_keel.kernels.general.reducers import Reducer
+from torch_keel.lang import State, Value
 from torch_keel.plans.plan import Plan, task
 from torch_keel.plans.view import View, merged
 
@@ -22,23 +24,33 @@ _MOST_HELD = 32  # elements of each input, in one invocation
 
 
 class Stage(NamedTuple):
-    """`prepare(*inputs, *statistics)` gives the items, and `finish(*state, *args)` a tuple.
+    """One reduction of each row. Its results become statistics, which later stages and the final map are given.
 
-    The tuple's first values, `carries` of them, join the statistics. The rest go to `outputs`, one value a row.
-    If it `recalls` some statistics, the first so many follow its `args`.
+    `prepare(*inputs, *statistics)` gives the items, and `finish(*state, *args)` a tuple. The tuple's first `carries`
+    values join the statistics, and the rest go to `outputs`, one value a row. The first `recalls` statistics are passed
+    to `finish` after its `args`.
     """
 
     reducer: Reducer
-    prepare: Callable[..., Any]
-    finish: Callable[..., Any]
+    prepare: Function
+    finish: Callable[..., State]
     carries: int
-    args: Sequence[Any] = ()
-    outputs: Sequence[Any] = ()
+    args: Sequence[object] = ()
+    outputs: Sequence[Any] = ()  # views; in the kernel, each is a Strided
     recalls: int = 0
 
 
 def rows_in_registers(
-    outputs: Any, inputs: Any, stages: Any, rows: Any, length: Any, kept: Any, reduced: Any, *, final: Any, team: Any
+    outputs: Sequence[Run],
+    inputs: Sequence[Any],
+    stages: Sequence[Stage],
+    rows: Value,
+    length: Value,
+    kept: Divisors,
+    reduced: Divisors,
+    *,
+    final: Function,
+    team: tuple[int, int, int],
 ) -> None:
     lanes, runs, width = team
     row = k.group_id() * (k.group_size() // lanes) + k.local_id() // lanes
@@ -51,7 +63,7 @@ def rows_in_registers(
         list(zip(*(x.load(place, width) if isinstance(x, Run) else [x] * width for x in inputs))) for place in places
     ]
 
-    statistics: list[Any] = []
+    statistics: list[Value] = []
     for stage in stages:
         reducer = stage.reducer
         states = [tree(reducer, [reducer.start(stage.prepare(*x, *statistics), 0) for x in run]) for run in held]
@@ -64,16 +76,16 @@ def rows_in_registers(
                 output.put(at, value)
 
     for start, place, run in zip(starts, places, held):
-        results = [final(*x, *statistics) for x in run]
+        values = [final(*x, *statistics) for x in run]
         with k.when((row < rows) & (start < length)):
             for i, output in enumerate(outputs):
-                output.store(place, [each[i] if isinstance(each, tuple) else each for each in results])
+                output.store(place, [each[i] if isinstance(each, tuple) else each for each in values])
 
 
 def normalize(
     plan: Plan,
     stages: Sequence[Stage],
-    final: Callable[..., Any],
+    final: Function,
     outputs: Sequence[View],
     inputs: Sequence[Any],
     axes: Sequence[int],
@@ -95,7 +107,13 @@ def normalize(
 
 @task
 def in_one_launch(
-    plan: Plan, stages: Sequence[Stage], final: Any, outputs: Sequence[View], inputs: Any, axes: Any, whole: list[int]
+    plan: Plan,
+    stages: Sequence[Stage],
+    final: Function,
+    outputs: Sequence[View],
+    inputs: Sequence[Any],
+    axes: Sequence[int],
+    whole: list[int],
 ) -> bool:
     shape, order, size = inputs[0].shape, inputs[0].order, plan.target.group_size()
     across, along = [axis for axis in order if axis not in axes], [axis for axis in order if axis in axes]
@@ -118,7 +136,7 @@ def in_one_launch(
     runs = 3 * power_of_two(runs) // 4 if runs > 2 and 4 * runs <= 3 * power_of_two(runs) else power_of_two(runs)
 
     walked = iter([Run.of(view, width) for view in views])
-    by_row = iter([Strided(view, strides) for view, strides in zip(per_row, outer_strides[len(views) :])])
+    by_row = iter([Strided(k.passed(view), strides) for view, strides in zip(per_row, outer_strides[len(views) :])])
     read = [next(walked) if isinstance(x, View) else x for x in inputs]
     traced = [
         stage._replace(
@@ -130,6 +148,10 @@ def in_one_launch(
         for stage in stages
     ]
     arguments = (list(walked), read, traced, rows, length, divisors(outer), divisors(inner))
-    options = {"final": final, "team": (lanes, runs, width), "cost": 8 * (runs * width + 4) * len(stages)}
+    options: dict[str, Any] = {
+        "final": final,
+        "team": (lanes, runs, width),
+        "cost": 8 * (runs * width + 4) * len(stages),
+    }
     plan.launch(rows_in_registers, ceil_div(rows, size // lanes), size, *arguments, **options)
     return True

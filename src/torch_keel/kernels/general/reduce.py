@@ -8,15 +8,27 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import Run, Strided, ceil_div, divisors, dot, known, power_of_two, unravel
+from torch_keel.kernels.general.coordinates import (
+    Divisors,
+    Run,
+    Strided,
+    ceil_div,
+    divisors,
+    dot,
+    known,
+    power_of_two,
+    unravel,
+)
 from torch_keel.kernels.general.elementwise import VECTOR_FROM
-from torch_keel.kernels.general.reducers import Reducer, State
+from torch_keel.kernels.general.functions import Function, Term
+from torch_keel.kernels.general.reducers import Reducer
+from torch_keel.lang import Buffer, QuickDivisor, Size, Sizes, State, Value
 from torch_keel.plans.plan import Plan, task
 from torch_keel.plans.view import View, merged
 
 _MOST_STEPS = 512  # of one invocation: short sums round better, and a longer run gains no speed
 _MOST_UNROLLED = 27
-_MOST_STATES = 9  # in a loop that is unrolled
+_MOST_STATES = 9  # values in a state; a larger one already keeps enough loads in flight
 _LEAST_STEPS = 8  # before a row is split to fill the device
 
 
@@ -27,20 +39,24 @@ def tree(reducer: Reducer, states: Sequence[State]) -> State:
     return states[0]
 
 
-# A source gives, for a row, a function from a position (and whether it is valid) to the states of `width` items.
+# A source's `row` gives a function from a position in that row to the states of `width` items. A sink's `put` takes
+# the state of one split of a row.
+Row = Callable[[Size], list[State]]
 
 
 class _Views(NamedTuple):
-    inputs: Any  # (kept strides, Run) for a view; other arguments as they are
-    kept: Any
-    reduced: Any
-    prepare: Any
+    """The source of `reduce`: items are read from views, and then prepared."""
 
-    def row(self, row: Any, reducer: Reducer, width: int) -> Any:
+    inputs: Sequence[Any]  # an _Input for each view; other arguments as they are
+    kept: Divisors
+    reduced: Divisors
+    prepare: Function | None
+
+    def row(self, row: Value, reducer: Reducer, width: int) -> Row:
         at = unravel(row, self.kept)
         starts = [dot(at, x.kept) if isinstance(x, _Input) else None for x in self.inputs]
 
-        def states(position: Any) -> list[State]:
+        def states(position: Size) -> list[State]:
             within = unravel(position, self.reduced)
             columns = [
                 [x] * width if start is None else x.run.read(start + dot(within, x.run.strides), width)
@@ -53,21 +69,25 @@ class _Views(NamedTuple):
 
 
 class _Input(NamedTuple):
-    kept: Any
+    """A view's strides on the axes that are kept, and its run along those that are reduced."""
+
+    kept: Sizes
     run: Run
 
 
-class _Function(NamedTuple):
-    function: Any
-    kept: Any
-    args: Any
-    order: Any
+class _Computed(NamedTuple):
+    """The source of `fold`: a function computes each item."""
 
-    def row(self, row: Any, reducer: Reducer, width: int) -> Any:
+    function: Callable[..., Term]
+    kept: Divisors
+    args: Sequence[object]
+    order: Sequence[int]
+
+    def row(self, row: Value, reducer: Reducer, width: int) -> Row:
         walked = unravel(row, self.kept)
         at = [walked[self.order.index(axis)] for axis in range(len(self.order))]
 
-        def states(position: Any) -> list[State]:
+        def states(position: Size) -> list[State]:
             item, valid = self.function(at, position, *self.args)
             return [tuple(k.where(valid, reducer.start(item, position), reducer.identity()))]
 
@@ -77,31 +97,33 @@ class _Function(NamedTuple):
 class _Partials(NamedTuple):
     """States between two passes, as [row, split]."""
 
-    buffers: Any
-    splits: Any
+    buffers: Sequence[Buffer]
+    splits: Size
 
-    def row(self, row: Any, reducer: Reducer, width: int) -> Any:
+    def row(self, row: Value, reducer: Reducer, width: int) -> Row:
         return lambda split: [tuple(buffer[row * self.splits + split] for buffer in self.buffers)]
 
-    def put(self, row: Any, split: Any, state: State) -> None:
+    def put(self, row: Value, split: Value, state: State) -> None:
         for buffer, value in zip(self.buffers, state):
             buffer[row * self.splits + split] = value
 
 
 class _Results(NamedTuple):
-    outputs: Any
-    kept: Any
-    finish: Any
-    args: Any
-    block: Any = k.Static(())  # the shape of the outputs that a row has
+    """The last sink: it finishes each row's state, and stores the results."""
 
-    def put(self, row: Any, split: Any, state: State) -> None:
+    outputs: Sequence[Strided]
+    kept: Divisors
+    finish: Function | None
+    args: Sequence[object]
+    block: Sequence[int] = k.Static(())  # the shape of the outputs that a row has
+
+    def put(self, row: Value, split: Size, state: State) -> None:
         at = unravel(row, self.kept)
         states = [(value,) for value in state] if self.block else [state]
         for within, each in zip(itertools.product(*map(range, self.block)), states, strict=True):
             self._put([*at, *within], each)
 
-    def _put(self, at: list[Any], state: State) -> None:
+    def _put(self, at: Sizes, state: State) -> None:
         args = [x.view.get(at) if isinstance(x, _PerRow) else x for x in self.args]
         results = self.finish(*state, *args) if self.finish else state
         for output, value in zip(self.outputs, results if isinstance(results, tuple) else (results,)):
@@ -109,16 +131,21 @@ class _Results(NamedTuple):
 
 
 class _PerRow(NamedTuple):
+    """An argument of `finish` that has an element for each row."""
+
     view: Strided
 
 
+_Source = _Views | _Computed | _Partials
+
+
 def reduction(
-    source: Any,
-    sink: Any,
-    rows: Any,
-    length: Any,
-    chunk: Any,
-    splits: Any,
+    source: _Source,
+    sink: _Partials | _Results,
+    rows: Value,
+    length: Value,
+    chunk: Value,
+    splits: QuickDivisor,
     *,
     reducer: Reducer,
     lanes: int,
@@ -151,8 +178,8 @@ def reduction(
 def _launch(
     plan: Plan,
     reducer: Reducer,
-    source: Any,
-    sink: Any,
+    source: _Source,
+    sink: _Results,
     rows: int,
     length: int,
     width: int,
@@ -167,21 +194,21 @@ def _launch(
     else:
         lanes = 1 if runs <= 32 or rows >= target.parallel * 1024 else size // min(32, power_of_two(max(rows, 4)))
     blocks = ceil_div(rows, size // lanes)
-    is_busy = target.emulated or len(reducer.state) > _MOST_STATES  # it has enough loads in flight
+    is_busy = target.emulated or len(reducer.state) > _MOST_STATES  # then unrolling the loop would gain nothing
     unroll = 1 if is_busy or runs < 4 * lanes else 4 if width == 1 else 2
     steps = max(1, ceil_div(runs, lanes * unroll))
     splits = max(ceil_div(steps, _MOST_STEPS), min(ceil_div(8 * target.parallel, blocks), steps // _LEAST_STEPS), 1)
     steps = ceil_div(steps, splits)
     chunk = steps * lanes * unroll * width
     splits = max(1, ceil_div(length, chunk))
-    between = (
-        _Partials([plan.empty((rows, splits), k.holder(t)) for t in reducer.state], splits) if splits > 1 else None
+    between = _Partials(
+        [k.passed(plan.empty((rows, splits), k.holder(t))) for t in reducer.state if splits > 1], splits
     )
     plan.launch(
         reduction,
         blocks * splits,
         size,
-        *(source, between or sink, rows, length, chunk, k.Divisor(splits)),
+        *(source, between if splits > 1 else sink, rows, length, chunk, k.Divisor(splits)),
         cost=steps * unroll * width * cost,
         reducer=reducer,
         lanes=lanes,
@@ -189,7 +216,7 @@ def _launch(
         unroll=unroll,
         adjacent=adjacent or lanes == 1,
     )
-    if between:
+    if splits > 1:
         _launch(plan, reducer, between, sink, rows, splits, 1, True, 4)
 
 
@@ -200,9 +227,9 @@ def reduce(
     outputs: Sequence[View],
     inputs: Sequence[Any],
     axes: Sequence[int],
-    prepare: Callable[..., Any] | None = None,
-    finish: Callable[..., Any] | None = None,
-    args: Sequence[Any] = (),
+    prepare: Function | None = None,
+    finish: Function | None = None,
+    args: Sequence[object] = (),
     cost: float = 4,
 ) -> None:
     """outputs = finish(*state, *args), where the state combines prepare(*inputs) over some axes.
@@ -231,8 +258,11 @@ def reduce(
     walked = []
     for view, across, along in zip(views, outer_strides, inner_strides):
         vector = Run.of(view.restride(outer + inner, across + along), width).vector
-        walked.append(_Input(across, Run(view, (*along[:-1], known(along[-1])), vector)))
-    read, written = iter(walked), iter([Strided(v, each) for v, each in zip(per_row, outer_strides[len(views) :])])
+        walked.append(_Input(across, Run(k.passed(view), (*along[:-1], known(along[-1])), vector)))
+    read, written = (
+        iter(walked),
+        iter([Strided(k.passed(v), each) for v, each in zip(per_row, outer_strides[len(views) :])]),
+    )
     source = _Views(
         [next(read) if isinstance(x, View) else x for x in inputs], divisors(outer), divisors(inner), prepare
     )
@@ -249,10 +279,10 @@ def fold(
     reducer: Reducer,
     outputs: Sequence[View],
     length: int,
-    function: Callable[..., tuple[Any, Any]],
-    *args: Any,
-    finish: Callable[..., Any] | None = None,
-    finish_args: Sequence[Any] = (),
+    function: Callable[..., Term],
+    *args: object,
+    finish: Function | None = None,
+    finish_args: Sequence[object] = (),
     adjacent: bool = False,
     cost: float = 12,
     together: int = 0,
@@ -279,7 +309,7 @@ def fold(
 
     extra = [_PerRow(walked(x)) if isinstance(x, View) else x for x in finish_args]
     sink = _Results([walked(view) for view in outputs], sizes, finish, extra, k.Static(shape[apart:]))
-    source = _Function(function, sizes, args, k.Static(order))
+    source = _Computed(function, sizes, args, k.Static(order))
     if isinstance(length, k.Const) and 0 < length <= _MOST_UNROLLED:
         size = plan.target.group_size()
         plan.launch(
@@ -289,7 +319,7 @@ def fold(
         _launch(plan, reducer, source, sink, rows, int(length), 1, adjacent, cost)
 
 
-def short_fold(source: Any, sink: Any, rows: Any, length: int, *, reducer: Reducer) -> None:
+def short_fold(source: _Computed, sink: _Results, rows: Value, length: int, *, reducer: Reducer) -> None:
     row = k.global_id()
     with k.when(row < rows):
         states = source.row(row, reducer, 1)

@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.lang import maths
+from torch_keel.lang import Number, Size, State, Value, Values, maths
 from torch_keel.lang.maths import floats
-
-State = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,8 @@ class Reducer:
     def identity(self) -> State:
         return tuple(k.const(0, type_) for type_ in self.state)
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Any, position: Size) -> State:
+        """The state of one item. That is a value, or for some reducers a tuple."""
         return (k.cast(item, self.type),)
 
     def combine(self, a: State, b: State) -> State:
@@ -35,7 +34,7 @@ class Reducer:
 
 @dataclass(frozen=True)
 class Sum(Reducer):
-    """Of each of `count` values at once, when an item is a tuple."""
+    """The sum; for booleans, whether any is true. If items are tuples of `count` values, there is a sum for each."""
 
     count: int = 1
 
@@ -43,7 +42,7 @@ class Sum(Reducer):
     def state(self) -> tuple[k.Type, ...]:
         return (self.type,) * self.count
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Number | tuple[Number, ...], position: Size) -> State:
         return tuple(k.cast(x, self.type) for x in (item if isinstance(item, tuple) else (item,)))
 
     def combine(self, a: State, b: State) -> State:
@@ -52,6 +51,8 @@ class Sum(Reducer):
 
 @dataclass(frozen=True)
 class Product(Reducer):
+    """For booleans, whether all are true."""
+
     def identity(self) -> State:
         return (k.const(1, self.type),)
 
@@ -70,7 +71,7 @@ class ScaledProduct(Reducer):
     def identity(self) -> State:
         return k.const(1, self.type), k.const(0, k.i32)
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Value, position: Size) -> State:
         x = k.cast(item, self.type)
         shift, bias = floats.digits(x) - 1, floats.bias(x)
         bits = k.bitcast(x, k.signed(self.type))
@@ -79,11 +80,11 @@ class ScaledProduct(Reducer):
         return k.bitcast(bits - (power << shift), self.type), k.cast(power, k.i32)
 
     def combine(self, a: State, b: State) -> State:
-        fraction, power = self.start(a[0] * b[0], None)
+        fraction, power = self.start(a[0] * b[0], 0)
         return fraction, k.greatest(k.least(a[1] + b[1] + power, 2**29), -(2**29))
 
     @staticmethod
-    def result(fraction: Any, power: Any) -> Any:
+    def result(fraction: Value, power: Value) -> Value:
         bias = floats.bias(fraction)
         with k.exact():
             for _ in range(2):
@@ -93,7 +94,7 @@ class ScaledProduct(Reducer):
         return fraction
 
 
-def extreme_value(type_: k.Type, largest: bool) -> Any:
+def extreme_value(type_: k.Type, largest: bool) -> Value:
     if type_.is_float:
         return k.const(math.inf if largest else -math.inf, type_)
     if type_.kind == "int":
@@ -125,7 +126,7 @@ class ArgExtreme(Extreme):
     def identity(self) -> State:
         return (*super().identity(), extreme_value(k.i64, True))
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Value, position: Size) -> State:
         return k.cast(item, self.type), k.cast(position, k.i64)
 
     def combine(self, a: State, b: State) -> State:
@@ -134,9 +135,9 @@ class ArgExtreme(Extreme):
             x, y = k.cast(x, k.i32), k.cast(y, k.i32)
         better = (x > y if self.largest else x < y) | (k.isnan(x) & ~k.isnan(y))
         tied = (x == y) | (k.isnan(x) & k.isnan(y))
-        return tuple(k.where(better | (tied & self.is_preferred(i, j)), a, b))
+        return k.where(better | (tied & self.is_preferred(i, j)), a, b)
 
-    def is_preferred(self, i: Any, j: Any) -> Any:
+    def is_preferred(self, i: Value, j: Value) -> Value:
         return i < j
 
 
@@ -147,7 +148,7 @@ class LatestExtreme(ArgExtreme):
     def identity(self) -> State:
         return super().identity()[0], k.const(-1, k.i64)
 
-    def is_preferred(self, i: Any, j: Any) -> Any:
+    def is_preferred(self, i: Value, j: Value) -> Value:
         return i > j
 
 
@@ -162,7 +163,7 @@ class Bounds(Reducer):
     def identity(self) -> State:
         return extreme_value(self.type, True), extreme_value(self.type, False)
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Value, position: Size) -> State:
         return (k.cast(item, self.type),) * 2
 
     def combine(self, a: State, b: State) -> State:
@@ -171,11 +172,13 @@ class Bounds(Reducer):
 
 @dataclass(frozen=True)
 class Parity(Reducer):
+    """The exclusive or of all items."""
+
     def combine(self, a: State, b: State) -> State:
         return (a[0] ^ b[0],)
 
 
-def average(total: Any, count: Any) -> Any:
+def average(total: Value, count: Value) -> Value:
     """Exact where it can be, which the device's own division is not."""
     count = k.cast(count, total.type.real)
     if isinstance(total, k.Complex):
@@ -183,7 +186,7 @@ def average(total: Any, count: Any) -> Any:
     return maths.divide(total, count)
 
 
-def inner(a: Any, b: Any) -> Any:
+def inner(a: Value, b: Value) -> Value:
     """The real part of a times the conjugate of b."""
     return a.real * b.real + a.imag * b.imag if isinstance(a, k.Complex) else a * b
 
@@ -196,7 +199,7 @@ class Moments(Reducer):
     def state(self) -> tuple[k.Type, ...]:
         return self.type.real, self.type, self.type.real
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Value, position: Size) -> State:
         x = k.cast(item, self.type)
         nothing = x - x  # or NaN: infinity has no variance
         return k.const(1, self.type.real), x, nothing.real + nothing.imag if self.type.is_complex else nothing
@@ -205,7 +208,7 @@ class Moments(Reducer):
         count, gap = a[0] + b[0], b[1] - a[1]
         share = b[0] / k.greatest(count, 1.0)
         merged = count, a[1] + gap * share, a[2] + b[2] + inner(gap, gap * (a[0] * share))
-        return tuple(k.where(b[0] == 0, a, k.where(a[0] == 0, b, merged)))
+        return k.where(b[0] == 0, a, k.where(a[0] == 0, b, merged))
 
 
 @dataclass(frozen=True)
@@ -219,20 +222,21 @@ class LogSumExp(Reducer):
     def identity(self) -> State:
         return k.const(-math.inf, self.type), k.const(0, self.type)
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Value, position: Size) -> State:
         return k.cast(item, self.type), k.const(1, self.type)
 
     def combine(self, a: State, b: State) -> State:
         x, y = k.cast(a[0], self.type.real), k.cast(b[0], self.type.real)
-        high, low = k.where((x < y) | k.isnan(y), (b, a), (a, b))  # a NaN must be the one that is kept
+        swap = (x < y) | k.isnan(y)  # a NaN must be the one that is kept
+        high, low = k.where(swap, b, a), k.where(swap, a, b)
         gap = k.where(high[0] == low[0], 0.0, low[0] - high[0])  # two infinities have no difference
-        merged = high[0], high[1] + low[1] * maths.exp(gap)
-        if self.type.is_complex:  # a logarithm at each step stays on the CPU's branch
-            merged = self.start(self.result(*merged), None)
-        return tuple(k.where(k.cast(low[0], self.type.real) == -math.inf, high, merged))
+        merged: State = high[0], high[1] + low[1] * maths.exp(gap)
+        if self.type.is_complex:  # take the logarithm at each step, as the CPU does, to end on its branch
+            merged = self.start(self.result(*merged), 0)
+        return k.where(k.cast(low[0], self.type.real) == -math.inf, high, merged)
 
     @staticmethod
-    def result(largest: Any, total: Any) -> Any:
+    def result(largest: Value, total: Value) -> Value:
         return largest + maths.log(total)
 
 
@@ -252,8 +256,8 @@ class LastRun(Reducer):
     def identity(self) -> State:
         return (k.const(0, self.type), *self.values.identity())
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Values, position: Size) -> State:
         return (k.cast(item[0], self.type), *self.values.start(item[1], position))
 
     def combine(self, a: State, b: State) -> State:
-        return tuple(k.where(a[0] == b[0], (a[0], *self.values.combine(a[1:], b[1:])), k.where(a[0] > b[0], a, b)))
+        return k.where(a[0] == b[0], (a[0], *self.values.combine(a[1:], b[1:])), k.where(a[0] > b[0], a, b))

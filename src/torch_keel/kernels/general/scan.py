@@ -12,10 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import Run, ceil_div, divisors, power_of_two, unravel
+from torch_keel.kernels.general.coordinates import Divisors, Run, ceil_div, divisors, power_of_two, unravel
+from torch_keel.kernels.general.functions import Action, Function
 from torch_keel.kernels.general.reduce import tree
-from torch_keel.kernels.general.reducers import Reducer, State
+from torch_keel.kernels.general.reducers import Reducer
 from torch_keel.kernels.general.runs import run_width
+from torch_keel.lang import QuickDivisor, State, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, dense_strides, merged
 
@@ -57,26 +59,32 @@ def group_scan(reducer: Reducer, state: State, lanes: int, stride: int = 1) -> t
 
 
 class _Reader(NamedTuple):
-    function: Any
-    args: Any
+    """The source of `scan_with`: a function gives each item."""
 
-    def read(self, at: Any, position: Any, reducer: Reducer, width: int) -> list[State]:
+    function: Function
+    args: Sequence[object]
+
+    def read(self, at: Values, position: Value, reducer: Reducer, width: int) -> list[State]:
         return [reducer.start(self.function(at, position, *self.args), position)]
 
 
 class _Writer(NamedTuple):
-    function: Any
-    args: Any
+    """The sink of `scan_with`: a function takes each state."""
 
-    def write(self, at: Any, position: Any, states: Sequence[State]) -> None:
+    function: Action
+    args: Sequence[object]
+
+    def write(self, at: Values, position: Value, states: Sequence[State]) -> None:
         self.function(at, position, states[0], *self.args)
 
 
 class _Items(NamedTuple):
-    run: Run
-    prepare: Any
+    """The source of `scan`: items are read from a view, and then prepared."""
 
-    def read(self, at: Any, position: Any, reducer: Reducer, width: int) -> list[State]:
+    run: Run
+    prepare: Callable[[Value], Value] | None
+
+    def read(self, at: Values, position: Value, reducer: Reducer, width: int) -> list[State]:
         items = self.run.load([*at, position], width)
         return [reducer.start(self.prepare(x) if self.prepare else x, position + i) for i, x in enumerate(items)]
 
@@ -84,27 +92,31 @@ class _Items(NamedTuple):
 class _States(NamedTuple):
     """A view for each value of the state, or of what `finish` makes of it."""
 
-    runs: Any
-    finish: Any = None
+    runs: Sequence[Run]
+    finish: Callable[..., Value] | None = None
 
-    def read(self, at: Any, position: Any, reducer: Reducer, width: int) -> list[State]:
+    def read(self, at: Values, position: Value, reducer: Reducer, width: int) -> list[State]:
         return list(zip(*(run.load([*at, position], width) for run in self.runs)))
 
-    def write(self, at: Any, position: Any, states: Sequence[State]) -> None:
+    def write(self, at: Values, position: Value, states: Sequence[State]) -> None:
         results = [(self.finish(*state),) for state in states] if self.finish else states
         for run, values in zip(self.runs, zip(*results)):
             run.store([*at, position], values)
 
 
+_Source = _Reader | _Items | _States
+_Sink = _Writer | _States
+
+
 def scanning(
-    source: Any,
-    sink: Any,
-    totals: Any,
-    rows: Any,
-    sizes: Any,
-    length: Any,
-    chunk: Any,
-    blocks: Any,
+    source: _Source,
+    sink: _Sink | None,
+    totals: _States | None,
+    rows: Value,
+    sizes: Divisors,
+    length: Value,
+    chunk: Value,
+    blocks: QuickDivisor,
     *,
     reducer: Reducer,
     lanes: int,
@@ -142,7 +154,7 @@ def scanning(
             for i, position in enumerate(positions):
                 with k.when((position < end) & (row < rows)):
                     sink.write(at, position, [reducer.combine(before, x) for x in states[i * width : (i + 1) * width]])
-    if not sink:
+    if totals and not sink:
         total = k.group_reduce(carry.value, reducer.combine, lanes, stride)
         with k.when((lane == 0) & (row < rows)):
             totals.write(at, split, [total])
@@ -151,8 +163,8 @@ def scanning(
 def _launch(
     plan: Plan,
     reducer: Reducer,
-    source: Any,
-    sink: Any,
+    source: _Source,
+    sink: _Sink,
     shape: Sequence[int],
     width: int,
     adjacent: bool,
@@ -178,7 +190,7 @@ def _launch(
     chunk = steps * lanes * runs * width
     splits = ceil_div(length, chunk)
 
-    def launch(into: Any, totals: Any) -> None:
+    def launch(into: _Sink | None, totals: _States | None) -> None:
         arguments = source, into, totals, rows, divisors(kept), length, chunk, k.Divisor(blocks)
         options: dict[str, Any] = {
             "lanes": lanes,
@@ -206,8 +218,8 @@ def scan(
     outputs: Sequence[View],
     x: View,
     axis: int,
-    prepare: Callable[[Any], Any] | None = None,
-    finish: Callable[..., Any] | None = None,
+    prepare: Callable[[Value], Value] | None = None,
+    finish: Callable[..., Value] | None = None,
     cost: float = 8,
 ) -> None:
     """outputs = finish(*state), where the state combines prepare(item) up to and including each item on an axis.
@@ -229,9 +241,9 @@ def scan_with(
     plan: Plan,
     reducer: Reducer,
     shape: Sequence[int],
-    read: Callable[..., Any],
-    write: Callable[..., None],
-    *args: Any,
+    read: Function,
+    write: Action,
+    *args: object,
     adjacent: bool = True,
     cost: float = 24,
 ) -> None:

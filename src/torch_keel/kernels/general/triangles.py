@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
+from torch_keel.lang import Size, Value
 
 
 class Triangle(NamedTuple):
-    """A lower triangle is a slope of ever longer rows and then full rows. An upper one is that, turned around."""
+    """Finds an element's row and column from its number.
 
-    rows: Any
-    columns: Any
-    first_row: Any
-    first_length: Any
-    slope: Any  # elements in rows that are not full
-    size: Any
+    A lower triangle has a slope of ever longer rows, and then full rows. An upper one is a lower one read backwards.
+    """
+
+    rows: Size
+    columns: Size
+    first_row: Size
+    first_length: Size
+    slope: Size  # elements in rows that are not full
+    size: Size
     upper: bool
 
     @classmethod
@@ -27,7 +31,7 @@ class Triangle(NamedTuple):
         size = slope + (rows - first_row - short) * columns
         return cls(rows, columns, first_row, first_length, slope, size, upper)
 
-    def place(self, number: Any) -> tuple[Any, Any]:
+    def place(self, number: Value) -> tuple[Value, Value]:
         number = self.size - 1 - number if self.upper else number
         cut = k.cast(self.first_length, k.i64)
         length, column = _in_whole_triangle(k.cast(number, k.i64) + ((cut * (cut - 1)) >> 1))
@@ -38,10 +42,10 @@ class Triangle(NamedTuple):
         return (self.rows - 1 - row, self.columns - 1 - column) if self.upper else (row, column)
 
 
-def _in_whole_triangle(number: Any) -> tuple[Any, Any]:
+def _in_whole_triangle(number: Value) -> tuple[Value, Value]:
     """Among rows of length 1, 2, 3...: the length of an element's row, and its column."""
 
-    def column_in(length: Any) -> Any:
+    def column_in(length: Value) -> Value:
         return number - ((length * (length - 1)) >> 1)
 
     length = k.cast(k.native("sqrt", k.cast(number, k.f32) * 2 + 0.25) + 0.5, k.i64)

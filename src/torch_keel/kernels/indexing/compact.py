@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import ceil_div, divisors, dot, unravel
+from torch_keel.kernels.general.coordinates import Divisors, ceil_div, divisors, dot, unravel
 from torch_keel.kernels.general.elementwise import copy, generate
+from torch_keel.kernels.general.functions import Action
 from torch_keel.kernels.general.reducers import Sum
 from torch_keel.kernels.general.scan import scan
 from torch_keel.kernels.reducing.tally import counter_for
+from torch_keel.lang import Buffer, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, merged
 
 _EACH = 4  # elements for each invocation
 
 
-def _word(at: Any, mask: Any, length: Any) -> Any:
+def _word(at: Values, mask: Buffer, length: Value) -> Value:
     first, word = at[0] * 32, k.var(0, k.u32)
     with k.when(first + 32 <= length):
         word.value = sum(k.cast(flag, k.u32) << i for i, flag in enumerate(mask.load(first, 32)))
@@ -38,7 +39,16 @@ def pack(plan: Plan, mask: View) -> tuple[View, View]:
     return words, ends
 
 
-def visiting(words: Any, ends: Any, length: Any, sizes: Any, strides: Any, args: Any, *, visit: Any) -> None:
+def visiting(
+    words: Buffer,
+    ends: Buffer,
+    length: Value,
+    sizes: Divisors,
+    strides: Values,
+    args: Sequence[object],
+    *,
+    visit: Action,
+) -> None:
     first = k.group_id() * (k.group_size() * _EACH) + k.local_id()
     positions = [first + i * k.group_size() for i in range(_EACH)]
     places = [k.least(position, length - 1) >> 5 for position in positions]
@@ -49,12 +59,7 @@ def visiting(words: Any, ends: Any, length: Any, sizes: Any, strides: Any, args:
 
 
 def for_each_set(
-    plan: Plan,
-    packed: Sequence[View],
-    shape: Sequence[int],
-    strides: Sequence[int],
-    visit: Callable[..., None],
-    *args: Any,
+    plan: Plan, packed: Sequence[View], shape: Sequence[int], strides: Sequence[int], visit: Action, *args: object
 ) -> None:
     """Calls visit(how many came before, coordinates times strides, *args) for each true element of a packed mask."""
     shape, (strides,) = merged(shape, strides)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import ceil_div, divisors, dot, unravel
+from torch_keel.kernels.general.coordinates import Divisors, ceil_div, divisors, dot, unravel
 from torch_keel.kernels.general.elementwise import VECTOR_FROM, copy
 from torch_keel.kernels.general.runs import movable
+from torch_keel.lang import Buffer, QuickDivisor, Size, Sizes, TracedRows, Value
 from torch_keel.plans.plan import MOST_ROWS, Plan
 from torch_keel.plans.view import View, merged
 
@@ -20,20 +21,20 @@ _SMALL = 256  # elements; all pieces up to this size share launches
 
 
 class _Walk(NamedTuple):
-    """How a piece is copied, as `count` runs."""
+    """How a piece is copied, as that many `runs` of neighbours."""
 
-    count: Any
-    sizes: Any
-    source: Any  # strides
-    target: Any
+    runs: Size
+    sizes: Divisors
+    source: Sizes  # strides
+    target: Sizes
 
 
-def join_pieces(target: Any, pieces: Any, rows: Any, each: Any, *, width: int) -> None:
+def join_pieces(target: Buffer, pieces: TracedRows, rows: Value, each: QuickDivisor, *, width: int) -> None:
     """Every piece gets `each` invocations, enough for the largest."""
     row, run = divmod(k.global_id(), each)
     with k.when(row < rows):
         source, start, walk = pieces[row]
-        with k.when(run < walk.count):
+        with k.when(run < walk.runs):
             at = unravel(run, walk.sizes)
             target.store(start + dot(at, walk.target), source.load(dot(at, walk.source), width))
 
@@ -52,8 +53,8 @@ def _walk(source: View, target: View) -> tuple[_Walk, int]:
 
 def join(plan: Plan, target: View, sources: Sequence[View], axis: int) -> None:
     """Converts, where a source has another element."""
-    walks: dict[Any, tuple[_Walk, int]] = {}
-    batches: dict[Any, list[tuple[View, int, _Walk]]] = defaultdict(list)
+    walks: dict[object, tuple[_Walk, int]] = {}
+    batches: dict[tuple[k.Element, int, int, int], list[tuple[View, int, _Walk]]] = defaultdict(list)
     done = 0
     for source in sources:
         start, done = done, done + source.shape[axis]
@@ -69,7 +70,7 @@ def join(plan: Plan, target: View, sources: Sequence[View], axis: int) -> None:
             walks[layout] = _walk(source, target.narrow(axis, start, source.shape[axis]))
         walk, width = walks[layout]
         # Pieces within a factor of four share a launch, so that at least a quarter of its invocations work.
-        scale = ceil_div((max(walk.count, _SMALL) - 1).bit_length(), 2)
+        scale = ceil_div((max(k.as_int(walk.runs), _SMALL) - 1).bit_length(), 2)
         batches[source.element, len(walk.sizes), width, scale].append((source, offset, walk))
 
     size = plan.target.group_size()
@@ -79,6 +80,6 @@ def join(plan: Plan, target: View, sources: Sequence[View], axis: int) -> None:
             written, pieces = movable(target), [(movable(source), offset, walk) for source, offset, walk in pieces]
         for first in range(0, len(pieces), MOST_ROWS):
             rows = pieces[first : first + MOST_ROWS]
-            each = max(walk.count for _, _, walk in rows)
+            each = max(k.as_int(walk.runs) for _, _, walk in rows)
             arguments = written, k.Rows(rows), len(rows), k.Divisor(each)
             plan.launch(join_pieces, ceil_div(len(rows) * each, size), size, *arguments, cost=16 + width, width=width)

@@ -7,17 +7,19 @@ must repeat, they are sorted by place and combined by a scan. Nothing spins, so 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import Run, Strided, divisors, dot, unravel
+from torch_keel.kernels.general.coordinates import Divisors, Run, Strided, divisors, dot, unravel
 from torch_keel.kernels.general.elementwise import as_bits, copy, for_each, generate
 from torch_keel.kernels.general.lookup import Lookup, Places
 from torch_keel.kernels.general.reducers import Extreme, LastRun, Product, Reducer, Sum
 from torch_keel.kernels.general.runs import for_each_run, movable, run_width
 from torch_keel.kernels.general.scan import scan_with
 from torch_keel.kernels.reducing.radix import sort_keys
+from torch_keel.lang import Buffer, Size, Sizes, State, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -34,24 +36,24 @@ def reducer_for(op: str, type_: k.Type) -> Reducer:
 class _Sorted(NamedTuple):
     """The values, in the order of their places. `at` has the coordinates that no index depends on."""
 
-    keys: Any
-    order: Any
-    length: Any
-    nowhere: Any  # the key of an index that is skipped
-    unit: Any  # elements for each step of a key
+    keys: Buffer
+    order: Buffer
+    length: Size
+    nowhere: Size  # the key of an index that is skipped
+    unit: Size  # elements for each step of a key
     table: Strided
-    source: Any
-    sizes: Any
-    strides: Any  # of the source, for the sorted coordinates
-    scale: Any
+    source: Strided | Value
+    sizes: Divisors
+    strides: Sizes  # of the source, for the sorted coordinates
+    scale: Value | None
 
-    def value(self, at: Any, position: Any) -> Any:
+    def value(self, at: Values, position: Value) -> Value:
         if not isinstance(self.source, Strided):
             return self.source
         origin = unravel(k.cast(self.order[position], k.index_type()), self.sizes)
         return _scaled(self.source.buffer[self.source.offset(at) + dot(origin, self.strides)], self.scale)
 
-    def place(self, at: Any, position: Any) -> tuple[Any, Any]:
+    def place(self, at: Values, position: Value) -> tuple[Value, Value]:
         """The offset in the table, and whether this is the last value for it."""
         key = self.keys[position]
         last = (position == self.length - 1) | (self.keys[k.least(position + 1, self.length - 1)] != key)
@@ -60,13 +62,13 @@ class _Sorted(NamedTuple):
         return k.where(valid, step, 0) * self.unit + self.table.offset(at), last & valid
 
 
-def _scaled(value: Any, scale: Any) -> Any:
+def _scaled(value: Value, scale: Value | None) -> Value:
     if scale is None:
         return value
     return value & scale if value.type is k.boolean else value * scale
 
 
-def _key(at: Any, places: Places, nowhere: Any) -> Any:
+def _key(at: Values, places: Places, nowhere: Value) -> Value:
     ((offset, valid),) = places.find(at)
     return k.where(valid, offset, nowhere)
 
@@ -80,7 +82,9 @@ def _sorted_axes(lookup: Lookup) -> list[int]:
     ]
 
 
-def _sort(plan: Plan, lookup: Lookup, source: Any, scale: Any = None) -> tuple[_Sorted, tuple[int, ...]]:
+def _sort(
+    plan: Plan, lookup: Lookup, source: View | k.Scalar, scale: Value | None = None
+) -> tuple[_Sorted, tuple[int, ...]]:
     """Also gives the shape of the axes that are not sorted."""
     axes, views = _sorted_axes(lookup), [source] if isinstance(source, View) else []
     rows, along = lookup.walk(axes, *views)
@@ -94,21 +98,21 @@ def _sort(plan: Plan, lookup: Lookup, source: Any, scale: Any = None) -> tuple[_
     found = plan.empty(rows.shape, k.uint32 if nowhere < 2**32 else k.uint64)
     generate(plan, _key, [found], rows.places(), nowhere, cost=16 * len(keys))
     in_order, origins = sort_keys(plan, found.view(1, found.numel), nowhere.bit_length())
-    table = Strided(lookup.table, columns.strides)
-    values: tuple[Any, Any, Any] = (source, (), ())
-    if views:
-        values = (Strided(source, across[0].strides), divisors(rows.shape), along[0].strides)
-    return _Sorted(in_order, origins, found.numel, nowhere, unit, table, *values, scale), columns.shape
+    table = Strided(k.passed(lookup.table), columns.strides)
+    sizes, strides = (divisors(rows.shape), along[0].strides) if views else ((), ())
+    given = Strided(k.passed(source), across[0].strides) if isinstance(source, View) else k.passed(source)
+    buffers = k.passed(in_order), k.passed(origins)
+    return _Sorted(*buffers, found.numel, nowhere, unit, table, given, sizes, strides, scale), columns.shape
 
 
-def _store_last(at: Any, values: _Sorted) -> None:
+def _store_last(at: Values, values: _Sorted) -> None:
     position, *at = at
     offset, last = values.place(at, position)
     with k.when(last):
         values.table.buffer[offset] = values.value(at, position)
 
 
-def _store(at: Any, width: int, places: Places, source: Any) -> None:
+def _store(at: Values, width: int, places: Places, source: Value | Run) -> None:
     values = source.load(at, width) if isinstance(source, Run) else [source] * width
     if places.in_runs:
         ((offset, valid),) = places.find(at)
@@ -120,7 +124,7 @@ def _store(at: Any, width: int, places: Places, source: Any) -> None:
             places.table.buffer[offset] = value
 
 
-def store(plan: Plan, lookup: Lookup, source: Any, repeatable: bool) -> None:
+def store(plan: Plan, lookup: Lookup, source: View | complex | k.Late, repeatable: bool) -> None:
     """`source` is a view that broadcasts to the lookup's shape, or a number."""
     if 0 in lookup.shape:
         return
@@ -131,7 +135,7 @@ def store(plan: Plan, lookup: Lookup, source: Any, repeatable: bool) -> None:
         can_differ = any(source.strides[axis] and lookup.shape[axis] > 1 for axis in axes)
         if can_differ and (repeatable or math.prod(lookup.shape[axis] for axis in axes) <= _LAST_WINS):
             values, columns = _sort(plan, lookup, source)
-            for_each(plan, _store_last, (values.length, *columns), values, cost=16)
+            for_each(plan, _store_last, (k.as_int(values.length), *columns), values, cost=16)
             return
     lookup, views = lookup.walk(range(len(lookup.shape)), *views)
     width = run_width(lookup.shape, lookup.table.element)
@@ -139,18 +143,18 @@ def store(plan: Plan, lookup: Lookup, source: Any, repeatable: bool) -> None:
     for_each_run(plan, _store, lookup.shape, width, lookup.places(width), given, cost=16 * len(lookup.keys))
 
 
-def _read_sorted(at: Any, position: Any, values: _Sorted, reducer: Reducer) -> Any:
+def _read_sorted(at: Values, position: Value, values: _Sorted, reducer: Reducer) -> tuple[Value, Value]:
     return values.keys[position], values.value(at, position)
 
 
-def _combine_last(at: Any, position: Any, state: Any, values: _Sorted, reducer: Reducer) -> None:
+def _combine_last(at: Values, position: Value, state: State, values: _Sorted, reducer: Reducer) -> None:
     offset, last = values.place(at, position)
     with k.when(last):
         table = values.table.buffer
         table[offset] = reducer.combine((table[offset],), state[1:])[0]
 
 
-def _float_extreme(bits: Any, offset: Any, value: Any, largest: bool) -> None:
+def _float_extreme(bits: Sequence[Buffer], offset: Size, value: Value, largest: bool) -> None:
     """Floats are in the order of their bits: as signed integers from zero up, and reversed as unsigned ones below."""
     signed, unsigned = bits
     old = k.bitcast(signed[offset], value.type)
@@ -164,7 +168,9 @@ def _float_extreme(bits: Any, offset: Any, value: Any, largest: bool) -> None:
             unsigned.atomic("min" if largest else "max", offset, k.cast(new, unsigned.type))
 
 
-def _combine(at: Any, places: Places, source: Any, scale: Any, op: str, bits: Any) -> None:
+def _combine(
+    at: Values, places: Places, source: Value | Run, scale: Value | None, op: str, bits: Sequence[Buffer] | None
+) -> None:
     table = places.table.buffer
     ((offset, valid),) = places.find(at)
     value = _scaled(source.load(at, 1)[0], scale) if isinstance(source, Run) else source
@@ -182,7 +188,14 @@ def _has_atomics(target: k.Target, type_: k.Type, op: str) -> bool:
     return target.has_atomic(_ATOMICS[op], k.holder(k.signed(type_) if by_bits else type_))
 
 
-def accumulate(plan: Plan, lookup: Lookup, source: Any, op: str, repeatable: bool, scale: Any = None) -> None:
+def accumulate(
+    plan: Plan,
+    lookup: Lookup,
+    source: View | complex | k.Late,
+    op: str,
+    repeatable: bool,
+    scale: complex | k.Late | None = None,
+) -> None:
     """Combines each place with its values by "sum", "prod", "amax" or "amin".
 
     `source` is a number, or a view that broadcasts to the lookup's shape, whose elements a `scale` multiplies.
@@ -191,21 +204,21 @@ def accumulate(plan: Plan, lookup: Lookup, source: Any, op: str, repeatable: boo
     if not count:
         return
     type_ = table.element.type
-    scale = None if scale is None else k.Scalar(scale, type_)
-    source = source.expand(lookup.shape) if isinstance(source, View) else k.Scalar(source, type_)
+    factor = None if scale is None else k.passed(k.Scalar(scale, type_))
+    given = source.expand(lookup.shape) if isinstance(source, View) else k.Scalar(source, type_)
     narrow = table.element.size < 4  # these go through a wider copy of the table, if that is not too much work
     atomic = _has_atomics(plan.target, type_, op) and not (repeatable and type_.is_float)
     if not atomic or (narrow and table.span > 16 * count * table.element.size):
-        values, columns = _sort(plan, lookup, source, scale)
+        values, columns = _sort(plan, lookup, given, factor)
         reducer = reducer_for(op, type_)
-        runs, shape = LastRun(values.keys.element.type, reducer), (*columns, values.length)
+        runs, shape = LastRun(values.keys.element.type, reducer), (*columns, k.as_int(values.length))
         scan_with(plan, runs, shape, _read_sorted, _combine_last, values, reducer, adjacent=columns == (1,), cost=32)
         return
     wide = copy(plan, plan.empty(table.shape, k.holder(type_), table.strides), table) if narrow else table
-    views = [source] if isinstance(source, View) else []
+    views = [given] if isinstance(given, View) else []
     lookup, views = replace(lookup, table=wide).walk(range(len(lookup.shape)), *views)
     bits = (wide.as_element(k.holder(k.signed(type_))), as_bits(wide)) if type_.is_float and op != "sum" else None
-    arguments = lookup.places(), Run.of(views[0], 1) if views else source, scale, op, bits
+    arguments = lookup.places(), Run.of(views[0], 1) if views else given, factor, op, bits
     for_each(plan, _combine, lookup.shape, *arguments, cost=_COLLISION_COST, varies=True)
     if narrow:
         copy(plan, table, wide)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import ceil_div
@@ -25,11 +24,14 @@ from torch_keel.kernels.linalg.seating import Seating, in_subgroup, launch, seat
 from torch_keel.kernels.linalg.subgroups import cholesky_by_rows, cholesky_panel
 from torch_keel.kernels.linalg.team import Team, less_products, steps
 from torch_keel.kernels.linalg.triangular import solve_triangular
+from torch_keel.lang import Size, Value
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def cholesky(count: Any, source: Any, factor: Any, info: Any, n: Any, *, seating: Seating) -> None:
+def cholesky(
+    count: Value, source: Matrices, factor: Matrices, info: Matrices | None, n: Size, *, seating: Seating
+) -> None:
     team = Team(seating, count, source)
     a = team.held
     team.load(source, n, n)

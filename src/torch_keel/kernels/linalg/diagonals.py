@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold
-from torch_keel.kernels.general.reducers import Extreme, Product, Reducer, State
+from torch_keel.kernels.general.reducers import Extreme, Product, Reducer
 from torch_keel.kernels.linalg.matrices import Matrices, count_of
-from torch_keel.kernels.linalg.numbers import quotient, real
-from torch_keel.lang import maths
+from torch_keel.kernels.linalg.numbers import quotient
+from torch_keel.lang import Size, State, Value, Values, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 _NONE = 2**31 - 1
 
 
-def _failure(at: Any, i: Any, factors: Any, positive: bool) -> tuple[Any, Any]:
+def _failure(at: Values, i: Value, factors: Matrices, positive: bool) -> Term:
     x = factors.at(at[0])[i, i]
-    return i + 1, ~(real(x) > 0) | k.isnan(x) if positive else x == 0
+    return i + 1, ~(x.real > 0) | k.isnan(x) if positive else x == 0
 
 
-def _zero_if_none(first: Any) -> Any:
+def _zero_if_none(first: Value) -> Value:
     return k.where(first == _NONE, 0, first)
 
 
@@ -33,7 +33,7 @@ def first_failure(plan: Plan, info: View, factors: View, positive: bool = False)
     return info
 
 
-def _signed(at: Any, i: Any, factors: Any, pivots: Any) -> tuple[Any, Any]:
+def _signed(at: Values, i: Value, factors: Matrices, pivots: Matrices) -> Term:
     x = factors.at(at[0])[i, i]
     return k.where(pivots.at(at[0])[i, 0] == i + 1, x, -x), True
 
@@ -49,7 +49,7 @@ class _SignAndLog(Reducer):
     def identity(self) -> State:
         return k.const(1, self.type), k.const(0, self.type.real)
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Value, position: Size) -> State:
         size = maths.absolute(item)
         if self.type.is_complex:
             return k.where(size == 0, 0.0, quotient(item, size)), maths.log(size)

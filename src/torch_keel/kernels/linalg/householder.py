@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.gemm.matmul import matmul
@@ -11,34 +10,35 @@ from torch_keel.kernels.general.coordinates import Strided, ceil_div
 from torch_keel.kernels.general.elementwise import elementwise, generate
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Extreme, Sum
-from torch_keel.kernels.linalg.matrices import PANEL, block, column_major, flag, panels, subtract_product
-from torch_keel.kernels.linalg.numbers import quotient, real, rough_size, squared
+from torch_keel.kernels.linalg.matrices import PANEL, Matrices, block, column_major, flag, panels, subtract_product
+from torch_keel.kernels.linalg.numbers import quotient, rough_size, squared
 from torch_keel.kernels.linalg.seating import Seating, launch, seat
-from torch_keel.kernels.linalg.team import Team, steps
+from torch_keel.kernels.linalg.team import Held, Team, steps
 from torch_keel.kernels.linalg.triangular import solve_triangular
-from torch_keel.lang import maths
+from torch_keel.lang import Size, State, Value, Values, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def _scaled_square(x: Any, largest: Any) -> Any:
+def _scaled_square(x: Value, largest: Value) -> Value:
     return squared(quotient(x, k.where(largest == 0, 1.0, largest)))
 
 
-def _reflector(head: Any, largest: Any, squares: Any) -> tuple[Any, ...]:
-    """What a column's head becomes, tau, and two divisors of its tail, whose norm is largest * sqrt(squares).
+def _reflector(head: Value, largest: Value, squares: Value) -> State:
+    """The reflection that zeroes a column below its `head`. The norm of that tail is largest * sqrt(squares).
 
-    The work is done near 1: columns of a deficient matrix shrink to where products lose their digits.
+    Gives the new head, LAPACK's tau, and two numbers to divide the tail by. All is scaled to near 1 first, since the
+    columns of a rank-deficient matrix become so small that their products would underflow.
     """
     scale = k.maximum(largest, rough_size(head))
     unit = quotient(head, scale)
-    new = k.copysign(maths.sqrt(squared(unit) + _scaled_square(largest, scale) * squares), -real(head))
+    new = k.copysign(maths.sqrt(squared(unit) + _scaled_square(largest, scale) * squares), -head.real)
     done = (largest == 0) & (head.imag == 0 if isinstance(head, k.Complex) else True)
     reflected = new * scale, quotient(new - unit, new), scale, unit - new
-    return tuple(k.where(done, (head, 0.0, 1.0, 1.0), reflected))
+    return k.where(done, (head, 0.0, 1.0, 1.0), reflected)
 
 
-def _divided(x: Any, scale: Any, divisor: Any) -> Any:
+def _divided(x: Value, scale: Value, divisor: Value) -> Value:
     return quotient(x, scale) / divisor
 
 
@@ -47,7 +47,9 @@ def _by_columns(m: int, n: int) -> bool:
     return 2 * n >= m
 
 
-def _reflect(team: Team, vectors: Any, j: Any, tau: Any, rows: Any, columns: tuple[Any, Any], by_columns: bool) -> None:
+def _reflect(
+    team: Team, vectors: Held, j: Size, tau: Value, rows: Size, columns: tuple[Size, Size], by_columns: bool
+) -> None:
     """Multiplies a range of columns by I - tau v v^H, where v is 1 at row j and column j of `vectors` below it."""
     a = team.held
     across, down = (team.share, steps) if by_columns else (steps, team.share)
@@ -64,7 +66,9 @@ def _reflect(team: Team, vectors: Any, j: Any, tau: Any, rows: Any, columns: tup
     team.sync()
 
 
-def qr(count: Any, matrices: Any, taus: Any, m: Any, n: Any, *, seating: Seating, by_columns: bool) -> None:
+def qr(
+    count: Value, matrices: Matrices, taus: Matrices, m: Size, n: Size, *, seating: Seating, by_columns: bool
+) -> None:
     team = Team(seating, count, matrices)
     a = team.held
     team.load(matrices, m, n)
@@ -88,13 +92,13 @@ def qr(count: Any, matrices: Any, taus: Any, m: Any, n: Any, *, seating: Seating
 
 
 def reflections(
-    count: Any,
-    matrices: Any,
-    vectors: Any,
-    taus: Any,
-    m: Any,
-    n: Any,
-    depth: Any,
+    count: Value,
+    matrices: Matrices,
+    vectors: Matrices,
+    taus: Matrices,
+    m: Size,
+    n: Size,
+    depth: Size,
     *,
     seating: Seating,
     adjoint: bool,
@@ -116,7 +120,7 @@ def _trips(m: int, n: int, depth: int, lanes: int) -> int:
     return depth * (n + 2) * (2 * ceil_div(m, lanes) + 3)
 
 
-def _spelled_out(at: Any, vectors: Strided, taus: Strided, adjoint: Any) -> tuple[Any, Any]:
+def _spelled_out(at: Values, vectors: Strided, taus: Strided, adjoint: Value) -> tuple[Value, Value]:
     batch, i, j = at
     v = k.where(i > j, vectors.get(at), k.where(i == j, k.const(1, vectors.buffer.type), 0.0))
     tau = taus.get((batch, j))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.gemm.matmul import matmul
@@ -18,11 +18,19 @@ from torch_keel.kernels.general.coordinates import Strided, ceil_div, power_of_t
 from torch_keel.kernels.general.elementwise import copy, generate
 from torch_keel.kernels.general.reduce import fold
 from torch_keel.kernels.general.reducers import Sum
-from torch_keel.kernels.linalg.matrices import PANEL, column_major, conjugated, flag, identity, subtract_product
-from torch_keel.kernels.linalg.numbers import epsilon, real, squared
+from torch_keel.kernels.linalg.matrices import (
+    PANEL,
+    Matrices,
+    column_major,
+    conjugated,
+    flag,
+    identity,
+    subtract_product,
+)
+from torch_keel.kernels.linalg.numbers import epsilon, squared
 from torch_keel.kernels.linalg.seating import Seating, capacity, in_registers, in_shared, launch
 from torch_keel.kernels.linalg.team import Team, steps
-from torch_keel.lang import maths
+from torch_keel.lang import Buffer, Condition, QuickDivisor, Size, Value, Values, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -35,18 +43,20 @@ _UNROLL_TO = 5  # the code grows with the cube of the size
 
 
 class _Rotation(NamedTuple):
-    needed: Any
-    unsettled: Any  # the pair was far enough from its goal to call for another sweep
-    shift: Any  # of the two diagonal elements
-    sine: Any
-    sag: Any  # 1 - cosine; with the cosine itself, rounding would stretch a column a little at every small rotation
+    """A rotation of two columns. Calling it turns a pair of their elements."""
 
-    def __call__(self, x: Any, y: Any) -> tuple[Any, Any]:
+    needed: Value
+    unsettled: Value  # the pair was far enough from its goal to call for another sweep
+    shift: Value  # of the two diagonal elements
+    sine: Value
+    sag: Value  # 1 - cosine; with the cosine itself, rounding would stretch a column a little at every small rotation
+
+    def __call__(self, x: Value, y: Value) -> tuple[Value, Value]:
         return x - (k.conj(self.sine) * y + x * self.sag), y + (self.sine * x - y * self.sag)
 
 
-def _rotation(first: Any, second: Any, between: Any, gram: Any) -> _Rotation:
-    """What makes a Hermitian 2x2 matrix diagonal. That of a `gram` matrix holds two columns' inner products."""
+def _rotation(first: Value, second: Value, between: Value, gram: Condition) -> _Rotation:
+    """The rotation that makes a Hermitian 2x2 matrix diagonal. `gram` says that it holds columns' inner products."""
     eps, size = epsilon(between.type), maths.absolute(between)
     roots = [k.native("sqrt", abs(x)) for x in (first, second)]
     mean = roots[0] * roots[1]
@@ -61,41 +71,47 @@ def _rotation(first: Any, second: Any, between: Any, gram: Any) -> _Rotation:
     return _Rotation(needed, unsettled, tangent * size, phased, sine * sine / (1 + cosine))
 
 
-def _opponents(turn: Any, table: Any, last: Any) -> tuple[Any, Any]:
-    """Who meet at a table in a tournament of players 0 to `last`, an odd number, which takes `last` turns."""
+def _opponents(turn: Size, table: Size, last: Size) -> tuple[Value, Value]:
+    """Pairs columns as in a round-robin tournament: the two that meet at a table in a given turn.
+
+    They are numbered 0 to `last`, which is odd. In `last` turns each meets every other once.
+    """
     p, q = turn + table, turn - table
     return k.where(p >= last, p - last, p), k.where(table == 0, last, k.where(q < 0, q + last, q))
 
 
 class _Sweep:
-    """A few lanes serve each pair of columns, with some rows each. The matrix is padded with zeros to their number."""
+    """One visit to every pair of columns.
 
-    def __init__(self, team: Team, n: Any, vectors: bool) -> None:
+    A few lanes serve each pair of columns, with some rows each. The matrix is padded with zeros to their number.
+    """
+
+    def __init__(self, team: Team, n: Size, vectors: bool) -> None:
         self._team, self._n = team, n
-        self.below = n if team.unrolled else team.seating.columns  # where the second matrix starts
+        self.below = k.as_int(n) if team.unrolled else team.seating.columns  # where the second matrix starts
         self._helpers = 1 if team.unrolled else team.lanes // power_of_two(self.below // 2)
         self._table, helper = team.lane // self._helpers, team.lane % self._helpers
         each = self.below // self._helpers
         self._rows = [helper * each + i for i in range(each)]
         self._both = self._rows + [self.below + i for i in self._rows] * vectors
 
-    def pairs(self) -> Iterator[tuple[Any, Any, Any]]:
+    def pairs(self) -> Iterator[tuple[Size, Size, Condition]]:
         """Pairs of columns, and whether this lane has one."""
         if self._team.unrolled:
-            yield from ((p, q, True) for p, q in itertools.combinations(range(self._n), 2))
+            yield from ((p, q, True) for p, q in itertools.combinations(range(self.below), 2))
             return
         last = (self._n - 1) | 1
         for turn in steps(0, last):
             yield *_opponents(turn, k.least(self._table, last // 2), last), self._table <= last // 2
 
-    def _turn_columns(self, p: Any, q: Any, rotation: _Rotation, live: Any) -> None:
+    def _turn_columns(self, p: Size, q: Size, rotation: _Rotation, live: Condition) -> None:
         a = self._team.held
         with k.when(rotation.needed & live):
             for i, pair in [(i, (a[i, p], a[i, q])) for i in self._both]:
                 a[i, p], a[i, q] = rotation(*pair)
         self._team.sync()
 
-    def one_sided(self, p: Any, q: Any, live: Any) -> Any:
+    def one_sided(self, p: Size, q: Size, live: Condition) -> Value:
         pairs = [(self._team.held[i, p], self._team.held[i, q]) for i in self._rows]
         products = [(squared(x), squared(y), k.conj(x) * y) for x, y in pairs]
         mine = [sum(rest, first) for first, *rest in zip(*products)]
@@ -104,9 +120,9 @@ class _Sweep:
         self._turn_columns(p, q, rotation, live)
         return rotation.unsettled & live
 
-    def two_sided(self, p: Any, q: Any, live: Any, gram: Any) -> Any:
+    def two_sided(self, p: Size, q: Size, live: Condition, gram: Value) -> Value:
         team, a = self._team, self._team.held
-        first, second = real(a[p, p]), real(a[q, q])
+        first, second = a[p, p].real, a[q, q].real
         rotation = _rotation(first, second, a[p, q], gram)
         team.sync()
         self._turn_columns(p, q, rotation, live)
@@ -123,8 +139,8 @@ class _Sweep:
 
 
 def jacobi(
-    count: Any, top: Any, vectors: Any, n: Any, sweeps: Any, gram: Any, report: Any,
-    *, seating: Seating, one_sided: bool,
+    count: Value, top: Matrices, vectors: Matrices | None, n: Size, sweeps: Value, gram: Value,
+    report: Buffer | type[Exception], *, seating: Seating, one_sided: bool,
 ) -> None:  # fmt: skip
     """Rotates `top`, and leaves the product of the rotations in `vectors`.
 
@@ -142,12 +158,12 @@ def jacobi(
         unsettled.value = False
         for pair in sweep.pairs():
             unsettled.value |= sweep.one_sided(*pair) if one_sided else sweep.two_sided(*pair, gram)
-        # Those who share barriers stop together.
+        # Invocations that meet at barriers must all leave the loop in the same sweep.
         together = 1 if team.unrolled else k.group_size()
         k.break_if(~k.group_reduce([unsettled.value], lambda x, y: [x[0] | y[0]], together)[0])
-        if isinstance(report, k.Buffer):
+        if isinstance(report, Buffer):
             report[0] = 1
-    if not isinstance(report, k.Buffer):
+    if not isinstance(report, Buffer):
         with k.when(unsettled.value & team.present):
             k.fault(report, NO_CONVERGENCE, team.index)
         team.store(top, n, n)
@@ -166,7 +182,15 @@ def is_small(target: k.Target, element: k.Element, n: int) -> bool:
     return _seat(target, element, n) is not None
 
 
-def _launch(plan: Plan, top: View, vectors: View | None, sweeps: int, gram: bool, report: Any, one_sided: bool) -> None:
+def _launch(
+    plan: Plan,
+    top: View,
+    vectors: View | None,
+    sweeps: int,
+    gram: bool,
+    report: View | type[Exception],
+    one_sided: bool,
+) -> None:
     n = top.shape[-1]
     seating = in_registers(plan.target, top, 2 * n * n) if n <= _UNROLL_TO else None
     seating = seating or _seat(plan.target, top.element, n, vectors is not None)
@@ -202,30 +226,40 @@ class Tournament:
 
 
 class _Round(NamedTuple):
-    turn: Any
-    last: Any
-    n: Any
-    width: Any
+    """One turn of a large matrix's tournament, as a kernel's argument."""
 
-    def column(self, table: Any, i: Any) -> tuple[Any, Any]:
+    turn: Value
+    last: Size
+    n: Size
+    width: int
+
+    def column(self, table: Value, i: Size) -> tuple[Value, Value]:
         """Where column i of a table's two blocks is, and whether there is one. If not, any that can be read."""
         p, q = _opponents(self.turn, table, self.last)
         column = k.where(i < self.width, p, q) * self.width + i % self.width
         return k.least(column, self.n - 1), column < self.n
 
 
-def _inner_product(at: Any, row: Any, work: Strided, now: _Round) -> tuple[Any, Any]:
+def _inner_product(at: Values, row: Value, work: Strided, now: _Round) -> tuple[Value, Value]:
     (i, has_i), (j, has_j) = (now.column(at[1], each) for each in at[2:])
     return k.conj(work.get((at[0], row, i))) * work.get((at[0], row, j)), has_i & has_j
 
 
-def _crossing(at: Any, work: Strided, now: _Round) -> Any:
-    """The Hermitian part: rounding leaves another, which no rotation would shrink."""
+def _crossing(at: Values, work: Strided, now: _Round) -> Value:
+    """Where a table's rows and columns cross. It is made Hermitian: no rotation would shrink what rounding adds."""
     (i, has_i), (j, has_j) = (now.column(at[1], each) for each in at[2:])
     return k.where(has_i & has_j, (work.get((at[0], i, j)) + k.conj(work.get((at[0], j, i)))) * 0.5, 0.0)
 
 
-def turn_blocks(work: Any, rotations: Any, now: Any, rows: Any, parts: Any, tables: Any, conjugate: Any) -> None:
+def turn_blocks(
+    work: Strided,
+    rotations: Buffer,
+    now: _Round,
+    rows: Value,
+    parts: QuickDivisor,
+    tables: QuickDivisor,
+    conjugate: Value,
+) -> None:
     """An invocation multiplies one row of a table's two blocks by their rotation, in place.
 
     The identity's part is added last, so that a small rotation rounds each element only once.
@@ -274,7 +308,7 @@ def play_round(plan: Plan, work: View, unsettled: View, turn: k.Late, one_sided:
     """For large matrices, which always have a second half. Raises the flag if there was work to do."""
     count, _, n = work.shape
     tournament = Tournament.of(plan.target, work.element, n)
-    now = _Round(k.Scalar(turn, k.i32), tournament.turns, n, k.Const(tournament.width))
+    now = _Round(k.passed(k.Scalar(turn, k.i32)), tournament.turns, n, k.Const(tournament.width))
     tables, size = tournament.turns // 2 + 1, 2 * tournament.width
     small, rotations = (column_major(plan, (count, tables, size, size), work.element) for _ in range(2))
     if one_sided:

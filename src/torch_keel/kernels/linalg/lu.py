@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import ceil_div
@@ -12,17 +11,18 @@ from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import ArgExtreme
 from torch_keel.kernels.linalg import matrices
 from torch_keel.kernels.linalg.diagonals import first_failure
-from torch_keel.kernels.linalg.matrices import block, column_major, flag, panels, subtract_product
+from torch_keel.kernels.linalg.matrices import Matrices, block, column_major, flag, panels, subtract_product
 from torch_keel.kernels.linalg.numbers import first_largest, multiplier, pivot_key, quotient, rough_size
 from torch_keel.kernels.linalg.seating import Seating, launch, seat
 from torch_keel.kernels.linalg.subgroups import lu_by_rows
 from torch_keel.kernels.linalg.team import Team, less_products, steps
 from torch_keel.kernels.linalg.triangular import interchange, solve_triangular
+from torch_keel.lang import Size, Value
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def _eliminate(team: Team, j: Any, rows: Any, columns: Any, pivoting: Any) -> tuple[Any, Any]:
+def _eliminate(team: Team, j: Size, rows: Size, columns: Size, pivoting: Value) -> tuple[Value, Value]:
     """A step of Crout's method, which writes each element once. Gives the pivot's row and the pivot."""
     a, bits = team.held, k.signed(team.type.real)
     best = k.var((k.const(-1, bits), k.cast(j, k.i32)))
@@ -42,8 +42,9 @@ def _eliminate(team: Team, j: Any, rows: Any, columns: Any, pivoting: Any) -> tu
 
 
 def lu(
-    count: Any, source: Any, factors: Any, pivots: Any, info: Any, sides: Any, solution: Any,
-    m: Any, n: Any, extra: Any, first: Any, pivoting: Any, *, seating: Seating,
+    count: Value, source: Matrices, factors: Matrices | None, pivots: Matrices | None, info: Matrices | None,
+    sides: Matrices | None, solution: Matrices | None, m: Size, n: Size, extra: Size, first: Value, pivoting: Value,
+    *, seating: Seating,
 ) -> None:  # fmt: skip
     """Right-hand sides, or else the identity, ride along as `extra` columns. Any output may be None."""
     team = Team(seating, count, source)
@@ -106,7 +107,7 @@ def _in_one_kernel(
     return seating is not None
 
 
-def _pivot_number(size: Any, row: Any, first: Any) -> Any:
+def _pivot_number(size: Value, row: Value, first: Value) -> Value:
     return k.cast(row + first + 1, k.i32)
 
 

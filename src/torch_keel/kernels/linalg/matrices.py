@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.gemm.matmul import matmul
-from torch_keel.kernels.general.coordinates import divisors, dot, unravel
+from torch_keel.kernels.general.coordinates import Divisors, divisors, dot, unravel
 from torch_keel.kernels.general.elementwise import elementwise, for_each, generate
+from torch_keel.lang import Buffer, Number, Size, Sizes, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import Shape, View, dense_strides, merged
 
@@ -18,29 +20,33 @@ _WIDE_PANEL = 256  # deep enough for an update not to wait for memory
 WIDE_FROM = 2048  # columns; fewer stay in a cache
 
 
-class Matrix(NamedTuple):
+Cell = tuple[Size, Size]  # a row and a column
+
+
+@dataclass
+class Matrix:
     """One matrix of a batch, in a kernel."""
 
-    buffer: Any
-    start: Any
-    row: Any
-    column: Any
+    buffer: Buffer
+    start: Size
+    row: Size
+    column: Size
 
-    def __getitem__(self, at: Any) -> Any:
+    def __getitem__(self, at: Cell) -> Value:
         return self.buffer[self.start + at[0] * self.row + at[1] * self.column]
 
-    def __setitem__(self, at: Any, value: Any) -> None:
+    def __setitem__(self, at: Cell, value: Number) -> None:
         self.buffer[self.start + at[0] * self.row + at[1] * self.column] = value
 
 
 class Matrices(NamedTuple):
     """A view whose last two axes are a matrix. The others, broadcast or not, are numbered as one."""
 
-    buffer: Any
-    sizes: Any
-    batch: Any
-    row: Any
-    column: Any
+    buffer: Buffer
+    sizes: Divisors
+    batch: Sizes
+    row: Size
+    column: Size
     by_column: bool = True  # the order in which to walk it
     packed: bool = False  # that walk, over the whole batch, has no gaps
     width: int = k.Const(1)  # elements that one access may take: of that walk if it is packed, else of a row
@@ -48,9 +54,9 @@ class Matrices(NamedTuple):
     @classmethod
     def of(cls, view: View) -> Matrices:
         sizes, (batch,) = merged(view.shape[:-2], view.strides[:-2])
-        return cls(view, divisors(sizes), batch, view.strides[-2], view.strides[-1])
+        return cls(k.passed(view), divisors(sizes), batch, view.strides[-2], view.strides[-1])
 
-    def at(self, index: Any) -> Matrix:
+    def at(self, index: Value) -> Matrix:
         return Matrix(self.buffer, dot(unravel(index, self.sizes), self.batch), self.row, self.column)
 
 
@@ -90,8 +96,8 @@ def conjugated(plan: Plan, view: View) -> View:
     return result
 
 
-def _subtract_row_product(at: Any, target: Any, a: Any, b: Any, depth: Any) -> None:
-    (c, a, b), (j, i) = (each.at(at[0]) for each in (target, a, b)), at[1:]
+def _subtract_row_product(at: Values, target: Matrices, left: Matrices, right: Matrices, depth: Value) -> None:
+    (c, a, b), (j, i) = (each.at(at[0]) for each in (target, left, right)), at[1:]
     terms = [k.where(p < depth, a[i, k.least(p, depth - 1)] * b[k.least(p, depth - 1), j], 0.0) for p in range(PANEL)]
     c[i, j] -= sum(terms[1:], terms[0])
 
@@ -106,7 +112,7 @@ def subtract_product(plan: Plan, target: View, a: View, b: View) -> None:
         matmul(plan, target, a, b, alpha=-1, addend=target)
 
 
-def _identity(at: Any) -> Any:
+def _identity(at: Values) -> Value:
     return k.where(at[-2] == at[-1], 1.0, 0.0)
 
 
@@ -115,7 +121,7 @@ def identity(plan: Plan, target: View) -> View:
     return target
 
 
-def _triangle(at: Any, source: Any, upper: Any, unit: Any) -> Any:
+def _triangle(at: Values, source: Matrices, upper: Value, unit: Value) -> Value:
     i, j = at[1:]
     x = k.where(k.where(upper, i <= j, i >= j), source.at(at[0])[i, j], 0.0)
     return k.where(unit & (i == j), 1.0, x)

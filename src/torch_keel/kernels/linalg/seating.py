@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import ceil_div, power_of_two
 from torch_keel.kernels.linalg.matrices import PANEL, Matrices, count_of
+from torch_keel.lang.kernel import Kernel
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -21,6 +21,8 @@ _BANKS = 32
 
 @dataclass(frozen=True)
 class Seating:
+    """How many invocations share a matrix, and where they keep it. It is part of a kernel's identity."""
+
     home: str  # "registers", "subgroup", "shared" or "buffer"
     lanes: int  # invocations for each matrix
     size: int  # of the workgroup
@@ -104,8 +106,8 @@ def seat(
 
 
 def launch(
-    plan: Plan, kernel: Any, seating: Seating, trips: int, views: list[View | None], sizes: list[int], *args: Any,
-    varies: bool = False, **options: Any,
+    plan: Plan, kernel: Kernel, seating: Seating, trips: int, views: list[View | None], sizes: list[int], *args: object,
+    varies: bool = False, **options: bool,
 ) -> None:  # fmt: skip
     """Runs `kernel(count, *views, *sizes, *args, seating=)` with a team for each matrix.
 

@@ -3,44 +3,44 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Strided
 from torch_keel.kernels.general.elementwise import for_each, generate
+from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold, reduce
 from torch_keel.kernels.general.reducers import Extreme, Sum
 from torch_keel.kernels.linalg import householder
 from torch_keel.kernels.linalg.jacobi import halves, is_small
 from torch_keel.kernels.linalg.matrices import column_major, diagonal, flag, identity
-from torch_keel.kernels.linalg.numbers import real, squared
-from torch_keel.lang import maths
+from torch_keel.kernels.linalg.numbers import squared
+from torch_keel.lang import Buffer, QuickDivisor, Value, Values, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def _element(at: Any, a: Strided, hermitian: bool) -> Any:
+def _element(at: Values, a: Strided, hermitian: bool) -> Value:
     """Of a matrix, or of the Hermitian one that its lower triangle stands for."""
     batch, i, j = at
     if not hermitian:
         return a.get(at)
     x = a.get((batch, k.greatest(i, j), k.least(i, j)))
-    return k.where(i == j, real(x), k.where(i > j, x, k.conj(x)))
+    return k.where(i == j, x.real, k.where(i > j, x, k.conj(x)))
 
 
-def _size(at: Any, position: Any, a: Strided, columns: Any, hermitian: bool) -> tuple[Any, Any]:
+def _size(at: Values, position: Value, a: Strided, columns: QuickDivisor, hermitian: bool) -> Term:
     x = _element((at[0], *divmod(position, columns)), a, hermitian)
     return k.maximum(abs(x.real), abs(x.imag)) if isinstance(x, k.Complex) else abs(x), True
 
 
-def _power_of_two_below(x: Any) -> Any:
-    """One that has a reciprocal. It is NaN for a matrix that is not finite, which then needs no rotation."""
+def _power_of_two_below(x: Value) -> Value:
+    """Kept where it has a reciprocal. It is NaN if x is not finite, and such a matrix then gets no rotations."""
     digits, most = (23, 2.0**126) if x.type is k.f32 else (52, 2.0**1022)
     power = k.bitcast((k.bitcast(x, k.unsigned(x.type)) >> digits) << digits, x.type)
     return k.where(maths.isfinite(x), maths.clamp(power, 1 / most, most), math.nan)
 
 
-def _scaled(at: Any, a: Strided, scales: Any, hermitian: bool) -> Any:
+def _scaled(at: Values, a: Strided, scales: Buffer, hermitian: bool) -> Value:
     return _element(at, a, hermitian) * (1 / scales[at[0]])
 
 
@@ -64,14 +64,14 @@ def _new_work(plan: Plan, a: View, vectors: bool) -> tuple[View, View]:
     return work, top
 
 
-def _goes_before(at: Any, j: Any, keys: Strided, descending: Any) -> tuple[Any, Any]:
-    mine, other = (real(keys.get((at[0], i))) for i in (at[1], j))
+def _goes_before(at: Values, j: Value, keys: Strided, descending: Value) -> tuple[Value, Value]:
+    mine, other = (keys.get((at[0], i)).real for i in (at[1], j))
     mine, other = k.where(descending, (other, mine), (mine, other))
     return k.const(1, k.i32), k.where((other < mine) | (mine < other), other < mine, j < at[1])
 
 
-def _place_value(at: Any, values: Strided, keys: Strided, ranks: Strided, scales: Any, roots: bool) -> None:
-    key = real(keys.get(at))
+def _place_value(at: Values, values: Strided, keys: Strided, ranks: Strided, scales: Buffer, roots: bool) -> None:
+    key = keys.get(at).real
     values.put((at[0], ranks.get(at)), (maths.sqrt(key) if roots else key) * scales[at[0]])
 
 
@@ -83,7 +83,9 @@ def _sort(plan: Plan, values: View, keys: View, scales: View, singular: bool) ->
     return ranks
 
 
-def _place_column(at: Any, target: Strided, source: Strided, ranks: Strided, scales: Any, conjugate: Any) -> None:
+def _place_column(
+    at: Values, target: Strided, source: Strided, ranks: Strided, scales: Buffer, conjugate: Value
+) -> None:
     batch, j, i = at
     x = source.get((batch, i, j))
     x = k.where(k.isnan(scales[batch]), math.nan, k.where(conjugate, k.conj(x), x))
@@ -108,7 +110,7 @@ def finish_eigh(plan: Plan, values: View, vectors: View | None, work: View, scal
         _sort_columns(plan, vectors, bottom, ranks, scales)
 
 
-def _transposed_triangle(at: Any, a: Strided) -> Any:
+def _transposed_triangle(at: Values, a: Strided) -> Value:
     batch, i, j = at
     return k.where(i >= j, a.get((batch, j, i)), 0.0)
 
@@ -127,8 +129,8 @@ def start_svd(plan: Plan, a: View, vectors: bool) -> tuple[View, View, View, Vie
     return work, scales, factors, taus
 
 
-def _signs(at: Any, a: Strided) -> Any:
-    return k.where(at[1] == at[2], k.where(real(a.get(at)) < 0, -1.0, 1.0), 0.0)
+def _signs(at: Values, a: Strided) -> Value:
+    return k.where(at[1] == at[2], k.where(a.get(at).real < 0, -1.0, 1.0), 0.0)
 
 
 def finish_svd(

@@ -7,53 +7,53 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.linalg.matrices import Matrices, Matrix
 from torch_keel.kernels.linalg.numbers import first_largest, multiplier, pivot_key, quotient, root_and_inverse
 from torch_keel.kernels.linalg.seating import Seating
+from torch_keel.lang import QuickDivisor, Size, Value, Values
 
 
 class _Lanes:
-    """Spare lanes, and spare teams, repeat the last one's work and store nothing."""
+    """The lanes that hold one matrix. Spare lanes, and spare teams, repeat the last one's work and store nothing."""
 
-    def __init__(self, seating: Seating, count: Any) -> None:
+    def __init__(self, seating: Seating, count: Value) -> None:
         self.lanes = seating.lanes
         number, self.lane = divmod(k.local_id(), seating.lanes)
         self._first = number * seating.lanes % k.subgroup_size()
         index = k.group_id() * seating.teams + number
         self.present, self.index = index < count, k.least(index, count - 1)
 
-    def of(self, lane: Any, x: Any) -> Any:
+    def of(self, lane: Size, x: Value) -> Value:
         return k.shuffle(x, self._first + lane)
 
-    def write(self, target: Matrices, index: Any, row: Any, rows: Any, values: Sequence[Any]) -> None:
+    def write(self, target: Matrices, index: Value, row: Value, rows: Size, values: Values) -> None:
         matrix = target.at(index)
         with k.when(self.present & (row < rows)):
             for j, x in enumerate(values):
                 matrix[row, j] = x
 
 
-def _read(source: Matrices, index: Any, row: Any, rows: Any, columns: int) -> list[Any]:
+def _read(source: Matrices, index: Value, row: Value, rows: Size, columns: int) -> list[Value]:
     matrix, row, width = source.at(index), k.least(row, rows - 1), math.gcd(source.width, columns)
     start = matrix.start + row * matrix.row
     return [x for j in range(0, columns, width) for x in matrix.buffer.load(start + j * matrix.column, width)]
 
 
 def lu_by_rows(
-    count: Any,
-    source: Any,
-    factors: Any,
-    pivots: Any,
-    info: Any,
-    sides: Any,
-    solution: Any,
+    count: Value,
+    source: Matrices,
+    factors: Matrices | None,
+    pivots: Matrices | None,
+    info: Matrices | None,
+    sides: Matrices | None,
+    solution: Matrices | None,
     m: int,
     n: int,
     extra: int,
-    first: Any,
-    pivoting: Any,
+    first: Value,
+    pivoting: Value,
     *,
     seating: Seating,
 ) -> None:
@@ -90,7 +90,7 @@ def lu_by_rows(
         team.write(solution, index, number, n, row[n:])
 
 
-def _cholesky(team: _Lanes, rows: list[list[Any]], n: Any, target: Matrix, row: Any, stores: Any) -> Any:
+def _cholesky(team: _Lanes, rows: Sequence[Values], n: int, target: Matrix, row: Value, stores: Value) -> Value:
     """The first of `rows` is the square block's, and a second lies below it. Stores the last one, and gives `info`.
 
     What is left of a row moves up a register at each step. Unrolled, this would wait mostly for its own instructions.
@@ -109,7 +109,9 @@ def _cholesky(team: _Lanes, rows: list[list[Any]], n: Any, target: Matrix, row: 
     return failed.value
 
 
-def cholesky_by_rows(count: Any, source: Any, factor: Any, info: Any, n: int, *, seating: Seating) -> None:
+def cholesky_by_rows(
+    count: Value, source: Matrices, factor: Matrices, info: Matrices | None, n: int, *, seating: Seating
+) -> None:
     """As `cholesky`."""
     team = _Lanes(seating, count)
     row = _read(source, team.index, team.lane, n, n)
@@ -118,7 +120,9 @@ def cholesky_by_rows(count: Any, source: Any, factor: Any, info: Any, n: int, *,
         team.write(info, team.index, team.lane, 1, [failed])
 
 
-def cholesky_panel(count: Any, corners: Any, below: Any, rows: Any, parts: Any, *, seating: Seating) -> None:
+def cholesky_panel(
+    count: Value, corners: Matrices, below: Matrices, rows: Value, parts: QuickDivisor, *, seating: Seating
+) -> None:
     """Finishes the rows below a corner that is not yet factorised. Each team takes some, and factorises it itself."""
     team, n = _Lanes(seating, count), seating.lanes
     index, part = divmod(team.index, parts)

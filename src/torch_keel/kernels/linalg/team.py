@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.linalg.matrices import Matrices
+from torch_keel.kernels.linalg.matrices import Cell, Matrices, Matrix
 from torch_keel.kernels.linalg.seating import Seating
+from torch_keel.lang import Number, Size, Value, Values
 
 _LOADS_IN_FLIGHT = 4
 
 
-def steps(start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+def steps(start: Size, stop: Size, step: int = 1) -> Iterator[Size]:
     """Like `range`: unrolled if the bounds are known while tracing, else one loop of the kernel."""
     if isinstance(start, int) and isinstance(stop, int):
         yield from range(start, stop, step)
@@ -22,7 +22,7 @@ def steps(start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
             yield i
 
 
-def less_products(x: Any, start: Any, stop: Any, factors: Callable[[Any], tuple[Any, Any]]) -> Any:
+def less_products(x: Value, start: Size, stop: Size, factors: Callable[[Size], tuple[Value, Value]]) -> Value:
     """x minus the products of `factors(p)` over a range."""
     rest = k.var(x)
     for p in steps(start, stop):
@@ -32,14 +32,16 @@ def less_products(x: Any, start: Any, stop: Any, factors: Callable[[Any], tuple[
 
 
 class _Registers:
+    """A matrix in one invocation's variables. Its rows and columns must be known while tracing."""
+
     def __init__(self, type_: k.Type) -> None:
         self._type = type_
-        self._cells: dict[tuple[int, int], k.Var] = {}
+        self._cells: dict[Cell, k.Var[Value]] = {}
 
-    def __getitem__(self, at: Any) -> Any:
+    def __getitem__(self, at: Cell) -> Value:
         return self._cells[at].value
 
-    def __setitem__(self, at: Any, value: Any) -> None:
+    def __setitem__(self, at: Cell, value: Number) -> None:
         if at in self._cells:
             self._cells[at].value = value
         else:
@@ -47,30 +49,36 @@ class _Registers:
 
 
 class _Shared:
-    def __init__(self, type_: k.Type, seating: Seating, team: Any) -> None:
+    """A team's matrix in shared memory."""
+
+    def __init__(self, type_: k.Type, seating: Seating, team: Value) -> None:
         self._woven = seating.woven
         self._pitch = seating.columns | 1  # odd, so that a column lies in different banks
         cells = seating.rows * self._pitch
         self._array = k.shared(type_, seating.teams * cells)
         self._start = team // self._woven * (self._woven * cells) + team % self._woven
 
-    def _place(self, i: Any, j: Any) -> Any:
+    def _place(self, i: Size, j: Size) -> Value:
         return self._start + i * (self._pitch * self._woven) + j * self._woven
 
-    def __getitem__(self, at: Any) -> Any:
+    def __getitem__(self, at: Cell) -> Value:
         return self._array[self._place(*at)]
 
-    def __setitem__(self, at: Any, value: Any) -> None:
+    def __setitem__(self, at: Cell, value: Number) -> None:
         self._array[self._place(*at)] = value
 
 
-class Team:
-    """Teams past the end of the batch work on the last matrix too, so that all reach every barrier, and store nothing.
+Held = Matrix | _Registers | _Shared
 
+
+class Team:
+    """The invocations that work on one matrix.
+
+    Teams past the end of the batch work on the last matrix too, so that all reach every barrier, and store nothing.
     `held` is the matrix in work. A team whose home is a buffer works on `matrices` itself.
     """
 
-    def __init__(self, seating: Seating, count: Any, matrices: Matrices) -> None:
+    def __init__(self, seating: Seating, count: Value, matrices: Matrices) -> None:
         self.seating, self.lanes, self.type = seating, seating.lanes, matrices.buffer.type
         self.unrolled = seating.home == "registers"
         team, lane = divmod(k.local_id(), self.lanes)
@@ -80,13 +88,13 @@ class Team:
         self.leader = self.present & (lane == 0)
         self.index = k.least(self._first + team, count - 1)
         self._stage: k.Array | None = None
-        self.held: Any
+        self.held: Held
         if seating.home == "buffer":
             self.held = matrices.at(self.index)
         else:
             self.held = _Registers(self.type) if self.unrolled else _Shared(self.type, seating, team)
 
-    def share(self, start: Any, stop: Any) -> Iterator[Any]:
+    def share(self, start: Size, stop: Size) -> Iterator[Size]:
         """This lane's part of a range."""
         return steps(start + self.lane, stop, self.lanes)
 
@@ -99,10 +107,10 @@ class Team:
         elif self.lanes > 1:
             k.subgroup_barrier()
 
-    def swap_rows(self, top: Any, other: Any, rows: Any, columns: Any) -> None:
+    def swap_rows(self, top: Size, other: Value, rows: Size, columns: Size) -> None:
         a = self.held
         if self.unrolled:  # a register cannot be chosen at run time
-            for i, j in itertools.product(range(top + 1, rows), range(columns)):
+            for i, j in itertools.product(steps(top + 1, rows), steps(0, columns)):
                 a[top, j], a[i, j] = k.where(other == i, (a[i, j], a[top, j]), (a[top, j], a[i, j]))
             return
         self.sync()
@@ -110,11 +118,11 @@ class Team:
             a[top, j], a[other, j] = a[other, j], a[top, j]
         self.sync()
 
-    def cells(self, rows: Any, columns: Any, by_column: bool = True) -> Iterator[tuple[Any, Any]]:
+    def cells(self, rows: Size, columns: Size, by_column: bool = True) -> Iterator[Cell]:
         """This lane's part of a block. Neighbouring lanes get neighbours in a column, or in a row."""
         outer, inner = (columns, rows) if by_column else (rows, columns)
         if self.unrolled:
-            for slow, fast in itertools.product(range(outer), range(inner)):
+            for slow, fast in itertools.product(steps(0, outer), steps(0, inner)):
                 yield (fast, slow) if by_column else (slow, fast)
             return
         inner = k.cast(inner, k.i32)
@@ -122,7 +130,7 @@ class Team:
             slow, fast = _split(cell, inner)
             yield (fast, slow) if by_column else (slow, fast)
 
-    def load(self, source: Matrices, rows: Any, columns: Any, left: Any = 0, top: Any = 0) -> None:
+    def load(self, source: Matrices, rows: Size, columns: Size, left: Size = 0, top: int = 0) -> None:
         """Copies the team's matrix into `held`, from row `top` and column `left` on. `sync` before using it."""
         matrix = source.at(self.index)
         if self.unrolled:
@@ -133,17 +141,19 @@ class Team:
         elif self.seating.home == "shared":
             together, total = 1 if k.current_target().emulated else _LOADS_IN_FLIGHT, rows * columns
             for first in steps(self.lane, total, self.lanes * together):
-                cells = [k.least(first + i * self.lanes, total - 1) for i in range(together)]
-                places = [_split(cell, rows)[::-1] if source.by_column else _split(cell, columns) for cell in cells]
+                mine = [k.least(first + i * self.lanes, total - 1) for i in range(together)]
+                places = [_split(cell, rows)[::-1] if source.by_column else _split(cell, columns) for cell in mine]
                 for (i, j), x in [(at, matrix[at]) for at in places]:
                     self.held[top + i, left + j] = x
 
-    def store(self, target: Matrices, rows: Any, columns: Any, value: Callable[[Any, Any], Any] | None = None) -> None:
+    def store(
+        self, target: Matrices, rows: Size, columns: Size, value: Callable[[Size, Size], Value] | None = None
+    ) -> None:
         """Copies `held`, or `value(i, j)`, to the team's matrix."""
         if self.seating.home == "buffer":
             return
         value = value or (lambda i, j: self.held[i, j])
-        if self.unrolled and self._stages(target, rows * columns):
+        if self.unrolled and self._stages(target, k.as_int(rows * columns)):
             self._deliver(target, [value(i, j) for i, j in self.cells(rows, columns, target.by_column)])
             return
         matrix = target.at(self.index)
@@ -162,12 +172,12 @@ class Team:
             self._stage = k.shared(self.type, length, int(matrices.width))
         return self._stage is not None and self._stage.length >= length
 
-    def _run(self, cells: int, width: int) -> tuple[Any, Any, Callable[[Any], Any]]:
+    def _run(self, cells: int, width: int) -> tuple[Value, Value, Callable[[Size], Size]]:
         """The run's start and length, and where each of its elements waits."""
         length = k.cast(k.least(self._count - self._first, k.group_size()), k.i32) * cells
         return self._first * cells, length, lambda i: i + i // cells * (_pitch(cells, width) - cells)
 
-    def _fetch(self, source: Matrices, cells: int) -> list[Any]:
+    def _fetch(self, source: Matrices, cells: int) -> list[Value]:
         assert self._stage
         width = int(source.width)
         start, length, place = self._run(cells, width)
@@ -180,7 +190,7 @@ class Team:
         own = k.local_id() * _pitch(cells, width)
         return [x for i in range(0, cells, width) for x in self._stage.load(own + i, width)]
 
-    def _deliver(self, target: Matrices, values: list[Any]) -> None:
+    def _deliver(self, target: Matrices, values: Values) -> None:
         assert self._stage
         cells, width = len(values), int(target.width)
         start, length, place = self._run(cells, width)
@@ -188,8 +198,8 @@ class Team:
         for i in range(0, cells, width):
             self._stage.store(k.local_id() * _pitch(cells, width) + i, values[i : i + width])
         k.barrier()
-        for i in steps(k.local_id() * width, length, k.group_size() * width):
-            target.buffer.store(start + i, self._stage.load(place(i), width))
+        for at in steps(k.local_id() * width, length, k.group_size() * width):
+            target.buffer.store(start + at, self._stage.load(place(at), width))
 
 
 def _pitch(cells: int, width: int) -> int:
@@ -197,7 +207,7 @@ def _pitch(cells: int, width: int) -> int:
     return ((cells // width) | 1) * width
 
 
-def _split(cell: Any, size: Any) -> tuple[Any, Any]:
+def _split(cell: Size, size: Size) -> tuple[Value, Value]:
     """`divmod` by a float's reciprocal, which is quicker, and exact for the few cells that shared memory holds."""
     slow = k.cast((k.cast(cell, k.f32) + 0.5) * (1.0 / k.cast(size, k.f32)), k.i32)
     return slow, cell - slow * size

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch_keel import lang as k
 from torch_keel.kernels.general.elementwise import for_each
 from torch_keel.kernels.linalg.matrices import PANEL, Matrices, Matrix, block, count_of, flag, panels, subtract_product
 from torch_keel.kernels.linalg.numbers import quotient
 from torch_keel.kernels.linalg.seating import capacity
 from torch_keel.kernels.linalg.team import steps
+from torch_keel.lang import Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def _substitute(at: Any, triangles: Any, sides: Any, n: Any, upper: Any, unit: Any, room: int) -> None:
+def _substitute(
+    at: Values, triangles: Matrices, sides: Matrices, n: Value, upper: Value, unit: Value, room: int
+) -> None:
     """An invocation solves for one column. An upper triangle is a lower one read backwards.
 
     What is left of the column moves up a register at each step, so the loop need not be unrolled.
@@ -49,7 +50,9 @@ def solve_triangular(plan: Plan, a: View, b: View, upper: bool, unit: bool = Fal
     return b
 
 
-def _interchange(at: Any, matrices: Any, pivots: Any, span: Any, gap: Any, backwards: Any, rows: Any) -> None:
+def _interchange(
+    at: Values, matrices: Matrices, pivots: Matrices, span: Values, gap: Values, backwards: Value, rows: Value | None
+) -> None:
     a, chosen = matrices.at(at[0]), pivots.at(at[0])
     start, stop, base = span
     column = k.where(at[1] < gap[0], at[1], at[1] + gap[1])

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Strided
 from torch_keel.kernels.general.elementwise import fill
+from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold
 from torch_keel.kernels.general.reducers import Sum
-from torch_keel.kernels.nn.spreading import spread
-from torch_keel.lang import maths
+from torch_keel.kernels.nn.spreading import Touch, spread
+from torch_keel.lang import Buffer, Size, Sizes, Value, Values, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def _collide(boxes: Strided, i: Any, j: Any, threshold: Any) -> Any:
+def _collide(boxes: Strided, i: Value, j: Value, threshold: Value) -> Value:
     a, b = ([boxes.get([box, side]) for side in range(4)] for box in (i, j))
     with k.exact():
         width, height = (k.greatest(k.least(a[n + 2], b[n + 2]) - k.greatest(a[n], b[n]), 0.0) for n in range(2))
@@ -24,14 +25,14 @@ def _collide(boxes: Strided, i: Any, j: Any, threshold: Any) -> Any:
         return maths.divide(shared, areas[0] + areas[1] - shared) > threshold
 
 
-def _hit_by_earlier(at: list[Any], i: Any, boxes: Strided, dropped: Any, first: Any, threshold: Any) -> Any:
+def _hit_by_earlier(at: Values, i: Value, boxes: Strided, dropped: Buffer, first: Value, threshold: Value) -> Term:
     hit = k.var(False)
     with k.when(~dropped[i]):
         hit.value = _collide(boxes, i, first + at[0], threshold)
     return hit.value, True
 
 
-def _settle(boxes: Strided, dropped: Any, count: Any, threshold: Any) -> None:
+def _settle(boxes: Strided, dropped: Buffer, count: Value, threshold: Value) -> None:
     """One workgroup goes through its boxes in order."""
     me, gone = k.local_id(), k.shared(k.boolean, k.group_size())
     gone[me] = dropped.get(me, me < count, True)
@@ -45,7 +46,10 @@ def _settle(boxes: Strided, dropped: Any, count: Any, threshold: Any) -> None:
 
 
 def suppress(plan: Plan, boxes: View, threshold: float) -> View:
-    """Which of the boxes, given best first, are dropped. A block meets all earlier survivors, and then itself."""
+    """Which of the boxes, given best first, are dropped.
+
+    They go a block at a time. A block is tested against all earlier survivors, and then its boxes against each other.
+    """
     count, size = boxes.shape[0], plan.target.group_size()
     dropped, limit = fill(plan, plan.empty((count,), k.bool8), False), k.Scalar(threshold, boxes.element.type)
     for first in range(0, count, size):
@@ -64,23 +68,23 @@ def suppress(plan: Plan, boxes: View, threshold: float) -> View:
 class Regions(NamedTuple):
     """Each region is cut into bins, and a bin is the mean of a grid of bilinear samples."""
 
-    rois: Any  # [region, 5]: the image's number, and a box
-    scale: Any
-    shape: Any  # of the images: how many, height and width
-    bins: Any
-    ratio: Any  # samples along each side of a bin; if not positive, about one for each pixel
+    rois: Strided  # [region, 5]: the image's number, and a box
+    scale: Value
+    shape: Sizes  # of the images: how many, height and width
+    bins: Sizes
+    ratio: Size  # samples along each side of a bin; if not positive, about one for each pixel
     aligned: bool
 
-    def _side(self, roi: Any, axis: int) -> tuple[Any, Any, Any]:
+    def _side(self, roi: Value, axis: int) -> tuple[Value, Value, Value]:
         """The region's start, a bin's length, and its number of samples."""
         with k.exact():
             start, end = (self.rois.get([roi, i - axis]) * self.scale - 0.5 * self.aligned for i in (2, 4))
         length = end - start if self.aligned else k.greatest(end - start, 1.0)
         step = maths.divide(length, k.cast(self.bins[axis], length.type))
-        natural = k.cast(k.greatest(k.native("ceil", step), 0.0), self.ratio.type)
+        natural = k.cast(k.greatest(k.native("ceil", step), 0.0), k.index_type())
         return start, step, k.where(self.ratio > 0, self.ratio, natural)
 
-    def taps(self, roi: Any, bins: list[Any], sample: Any) -> tuple[Any, list[tuple[Any, Any, Any, Any]]]:
+    def taps(self, roi: Value, bins: Values, sample: Value) -> tuple[Value, list[tuple[Value, Value, Value, Value]]]:
         """The image, and four of (row, column, weight, whether it counts)."""
         image = k.cast(self.rois.get([roi, 0]), k.i64)
         valid = (image >= 0) & (image < self.shape[0])
@@ -96,7 +100,7 @@ class Regions(NamedTuple):
             at = start + k.cast(place, type_) * step + (k.cast(i, type_) + 0.5) * step / k.cast(count, type_)
             valid &= (at >= -1) & (at <= k.cast(size, type_)) & ~k.isnan(at)
             at = k.where(valid, maths.clamp(at, 0.0, k.cast(size - 1, type_)), 0.0)
-            low = k.least(k.cast(at, size.type), size - 1)
+            low = k.least(k.cast(at, k.index_type()), size - 1)
             fraction = at - k.cast(low, type_)
             axes.append([(low, 1 - fraction), (k.least(low + 1, size - 1), fraction)])
         share = 1 / k.cast(k.greatest(total, 1), self.scale.type)
@@ -104,7 +108,7 @@ class Regions(NamedTuple):
         return k.cast(image, k.index_type()), [(y, x, a * b * share, valid) for (y, a), (x, b) in corners]
 
 
-def _bin_sample(at: list[Any], sample: Any, x: Strided, regions: Regions) -> tuple[Any, Any]:
+def _bin_sample(at: Values, sample: Value, x: Strided, regions: Regions) -> Term:
     image, taps = regions.taps(at[0], at[2:], sample)
     return sum(x.get([image, at[1], row, column], valid) * weight for row, column, weight, valid in taps), True
 
@@ -114,7 +118,7 @@ def align(plan: Plan, out: View, x: View, regions: Regions, samples: int) -> Non
     fold(plan, Sum(x.element.type), [out], samples, _bin_sample, Strided.of(x), regions, cost=120)
 
 
-def _touched(point: list[Any], regions: Regions) -> list[tuple[Any, Any, Any]]:
+def _touched(point: Values, regions: Regions) -> list[Touch]:
     image, taps = regions.taps(point[0], point[1:3], point[3])
     _, height, width = regions.shape
     return [((image * height + row) * width + column, weight, valid) for row, column, weight, valid in taps]

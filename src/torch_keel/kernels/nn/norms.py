@@ -13,9 +13,9 @@ from torch_keel import lang as k
 from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.kernels.general.normalize import Stage, normalize
 from torch_keel.kernels.general.reduce import reduce
-from torch_keel.kernels.general.reducers import Moments, State, Sum
+from torch_keel.kernels.general.reducers import Moments, Sum
 from torch_keel.kernels.nn.softmax import first
-from torch_keel.lang import maths
+from torch_keel.lang import Number, State, Value, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -25,20 +25,22 @@ class Running(NamedTuple):
 
     old: Sequence[View]
     new: Sequence[View]
-    momentum: Any
+    momentum: float | k.Late
 
 
-def _like(value: Any, x: Any) -> Any:
+def _like(value: Value, x: Value) -> Value:
     return k.cast(value, x.type)
 
 
-def _affine(x: Any, weight: Any, bias: Any, mean: Any, scale: Any) -> Any:
+def _affine(x: Value, weight: Value | None, bias: Value | None, mean: Value | None, scale: Value) -> Value:
     y = (x if mean is None else x - _like(mean, x)) * _like(scale, x)
     y = y if weight is None else y * _like(weight, x)
     return y if bias is None else y + _like(bias, x)
 
 
-def _statistics(count: Any, mean: Any, squares: Any, epsilon: Any, momentum: Any = None, *running: Any) -> State:
+def _statistics(
+    count: Value, mean: Value, squares: Value, epsilon: Value, momentum: Number = 0, *running: Value
+) -> State:
     scale = maths.rsqrt(squares / count + epsilon)
     moved = [
         _like(old, mean) * (1 - momentum) + new * momentum for old, new in zip(running, (mean, squares / (count - 1)))
@@ -64,7 +66,7 @@ def standardize(
     normalize(plan, [stage], _affine, [out], [x, weight, bias], axes)
 
 
-def _with_variance(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, epsilon: Any) -> Any:
+def _with_variance(x: Value, weight: Value, bias: Value, mean: Value, variance: Value, epsilon: Value) -> Value:
     return _affine(x, weight, bias, mean, maths.rsqrt(_like(variance, x) + epsilon))
 
 
@@ -73,11 +75,11 @@ def standardize_by(plan: Plan, out: View, x: View, given: Sequence[View | None],
     elementwise(plan, _with_variance, [out], [x, *given, k.Scalar(epsilon, x.element.type)])
 
 
-def _square(x: Any, *_: Any) -> Any:
+def _square(x: Value, *_: object) -> Value:
     return x * x
 
 
-def _root_mean(squares: Any, count: Any, epsilon: Any) -> State:
+def _root_mean(squares: Value, count: Value, epsilon: Value) -> State:
     return (maths.rsqrt(squares / count + epsilon),) * 2
 
 
@@ -91,28 +93,32 @@ def _count(x: View, axes: Sequence[int]) -> k.Scalar:
     return k.Scalar(math.prod(x.shape[axis] for axis in axes), x.element.type)
 
 
-def _sums(x: Any, grad: Any, inner: Any, outer: Any, mean: Any, scale: Any) -> State:
+def _sums(x: Value, grad: Value, inner: Value | None, outer: Value | None, mean: Value | None, scale: Value) -> State:
+    """The weight is `inner` if it varies along the row, and so belongs inside the sums. Otherwise it is `outer`."""
     grad = grad if inner is None else grad * _like(inner, x)
     return grad * _affine(x, None, None, mean, scale), grad
 
 
-def _means(projected: Any, plain: Any, count: Any) -> State:
+def _means(projected: Value, plain: Value, count: Value) -> State:
     return projected / count, plain / count, projected, plain
 
 
 def _input_gradient(
-    x: Any, grad: Any, inner: Any, outer: Any, mean: Any, scale: Any, projected: Any, plain: Any
-) -> Any:
+    x: Value,
+    grad: Value,
+    inner: Value | None,
+    outer: Value | None,
+    mean: Value | None,
+    scale: Value,
+    projected: Value,
+    plain: Value,
+) -> Value:
     rest = _sums(x, grad, inner, outer, mean, scale)[1] - _affine(x, None, None, mean, scale) * projected
     return _affine(rest, outer, None, None if mean is None else plain, scale)
 
 
 def input_gradient(
-    plan: Plan,
-    out: View,
-    operands: Sequence[Any],
-    axes: Sequence[int],
-    parameters: Sequence[View] = (),
+    plan: Plan, out: View, operands: Sequence[Any], axes: Sequence[int], parameters: Sequence[View] = ()
 ) -> None:
     """The operands are the input, the gradient, the weight, the mean and the scale.
 
@@ -129,7 +135,7 @@ def parameter_gradients(plan: Plan, parameters: Sequence[View], operands: Sequen
     reduce(plan, Sum(x.element.type, 2), parameters, [x, grad, None, None, *saved], axes, _sums)
 
 
-def _reciprocal_root(variance: Any, epsilon: Any) -> Any:
+def _reciprocal_root(variance: Value, epsilon: Value) -> Value:
     return maths.rsqrt(_like(variance, epsilon) + epsilon)
 
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Strided
 from torch_keel.kernels.general.elementwise import copy, fill, generate
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Sum
+from torch_keel.lang import Condition, Number, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def pad_with(plan: Plan, out: View, x: View, before: Sequence[int], value: Any) -> View:
+def pad_with(plan: Plan, out: View, x: View, before: Sequence[int], value: complex | k.Late) -> View:
     middle = out
     for axis, count in enumerate(before, x.ndim - len(before)):
         start, skipped = max(count, 0), max(-count, 0)
@@ -27,7 +27,7 @@ def pad_with(plan: Plan, out: View, x: View, before: Sequence[int], value: Any) 
     return out
 
 
-def _from_edges(at: list[Any], x: Strided, before: Any, lasts: Any, mirror: bool) -> Any:
+def _from_edges(at: Values, x: Strided, before: Values, lasts: Values, mirror: bool) -> Value:
     inside = [i - count for i, count in zip(at[2:], before)]
     if mirror:
         return x.get([*at[:2], *(last - abs(last - abs(i)) for i, last in zip(inside, lasts))])
@@ -39,14 +39,14 @@ def pad_from_edges(plan: Plan, out: View, x: View, before: Sequence[int], mirror
     generate(plan, _from_edges, [out], Strided.of(x), before, [size - 1 for size in x.shape[2:]], mirror)
 
 
-def _mirror_images(at: list[Any], grad: Strided, before: Any, lasts: Any, sizes: Any) -> Any:
+def _mirror_images(at: Values, grad: Strided, before: Values, lasts: Values, sizes: Values) -> Number:
     images = []
     for i, count, last, size in zip(at[2:], before, lasts, sizes):
         places = ((count + i, True), (count - i, i > 0), (count + 2 * last - i, i < last))
         images.append([(place, (place >= 0) & (place < size) & distinct) for place, distinct in places])
-    total = 0
+    total: Number = 0
     for image in itertools.product(*images):
-        inside: Any = True
+        inside: Condition = True
         for _, valid in image:
             inside &= valid
         total += grad.get([*at[:2], *(place for place, _ in image)], inside)

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.convolution.window import Window, within
-from torch_keel.kernels.general.coordinates import Strided, ceil_div, divisors, unravel
+from torch_keel.kernels.general.coordinates import Divisors, Strided, ceil_div, divisors, unravel
+from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold
-from torch_keel.kernels.general.reducers import ArgExtreme, State, Sum
+from torch_keel.kernels.general.reducers import ArgExtreme, Sum
+from torch_keel.lang import Condition, QuickDivisor, Size, State, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, positions
 
@@ -22,7 +24,7 @@ class Winner(ArgExtreme):
 
     largest: bool = True
 
-    def start(self, item: Any, position: Any) -> State:
+    def start(self, item: Any, position: Size) -> State:
         return item[0], k.cast(item[1], k.i64)
 
     def combine(self, a: State, b: State) -> State:
@@ -31,18 +33,18 @@ class Winner(ArgExtreme):
         return tuple(k.where(k.where(k.isnan(x), ~(k.isnan(y) & earlier), (x > y) | ((x == y) & earlier)), a, b))
 
 
-def _flat(at: Sequence[Any], sizes: Sequence[Any]) -> Any:
+def _flat(at: Values, sizes: Values) -> Value:
     index = at[0]
     for position, size in zip(at[1:], sizes[1:]):
         index = index * size + position
     return index
 
 
-def _split(at: Any, sizes: Any) -> tuple[Any, Any]:
+def _split(at: Values, sizes: Sequence[object]) -> tuple[Values, Values]:
     return at[: -len(sizes)], at[-len(sizes) :]
 
 
-def _candidate(at: Any, number: Any, x: Strided, sizes: Any, window: Window) -> Any:
+def _candidate(at: Values, number: Size, x: Strided, sizes: Values, window: Window) -> Term:
     plane, output = _split(at, sizes)
     seen, inside = window.seen(output, window.tap(number), sizes)
     return (x.get([*plane, *seen], inside), _flat(seen, sizes)), inside
@@ -58,16 +60,19 @@ def _covers(window: Window) -> list[int]:
     return [reach // stride + 1 for reach, stride in zip(window.reach([t - 1 for t in window.taps]), window.stride)]
 
 
-def _cover(inputs: Any, number: Any, outputs: Any, window: Window) -> tuple[list[Any], Any]:
+def _cover(inputs: Values, number: Size, outputs: Values, window: Window) -> tuple[list[Value], Condition]:
     """One of the windows that may reach over an input, and whether it exists."""
-    steps, found, exists = unravel(number, _covers(window)[1:]), [], True
+    steps, found = unravel(number, _covers(window)[1:]), []
+    exists: Condition = True
     for position, back, stride, padding, size in zip(inputs, steps, window.stride, window.padding, outputs):
         found.append((position + padding) // stride - back)
         exists = within(found[-1], size) & exists
     return found, exists
 
 
-def _if_chosen(at: Any, number: Any, grad: Strided, indices: Strided, sizes: Any, outputs: Any, window: Window) -> Any:
+def _if_chosen(
+    at: Values, number: Size, grad: Strided, indices: Strided, sizes: Values, outputs: Values, window: Window
+) -> Term:
     plane, mine = _split(at, sizes)
     found, exists = _cover(mine, number, outputs, window)
     chosen = indices.get([*plane, *found], exists) == k.cast(_flat(mine, sizes), k.i64)
@@ -80,32 +85,34 @@ def max_pool_gradient(plan: Plan, out: View, grad: View, indices: View, window: 
     fold(plan, Sum(grad.element.type), [out], k.Const(math.prod(_covers(window))), _if_chosen, *arguments)
 
 
-def _divisor(output: Any, sizes: Any, window: Window, counting: Any) -> Any:
-    """`counting` is a divisor that overrides, or whether padding counts."""
+def _divisor(output: Values, sizes: Values, window: Window, counting: Value | bool) -> Size:
+    """What a window's sum is divided by. `counting` is that number itself, or says whether padding is counted."""
     if not isinstance(counting, bool):
         return counting
-    count = 1
+    count: Size = 1
     for start, taps, padding, size in zip(window.corner(output), window.taps, window.padding, sizes):
         margin = padding * counting
         count = (k.least(start + taps, size + margin) - k.greatest(start, -margin)) * count
     return count
 
 
-def _divided(total: Any, count: Any) -> Any:
+def _divided(total: Value, count: Size) -> Value:
     count = k.cast(count, total.type)
     if total.type.is_float:
         return total / count
     return k.where((total < 0) ^ (count < 0), -(abs(total) // abs(count)), abs(total) // abs(count))
 
 
-def _summand(at: Any, number: Any, x: Strided, sizes: Any, window: Window) -> Any:
+def _summand(at: Values, number: Size, x: Strided, sizes: Values, window: Window) -> Term:
     plane, output = _split(at, sizes)
     seen, inside = window.seen(output, window.tap(number), sizes)
     return x.get([*plane, *seen], inside), True
 
 
-def _average(total: Any, place: Any, outputs: Any, *args: Any) -> Any:
-    return _divided(total, _divisor(unravel(place, outputs), *args))
+def _average(
+    total: Value, place: Value, outputs: Divisors, sizes: Values, window: Window, counting: Value | bool
+) -> Value:
+    return _divided(total, _divisor(unravel(place, outputs), sizes, window, counting))
 
 
 def average_pool(plan: Plan, y: View, x: View, window: Window, counting: bool | int) -> None:
@@ -115,7 +122,9 @@ def average_pool(plan: Plan, y: View, x: View, window: Window, counting: bool | 
     fold(plan, Sum(x.element.type), [y], *arguments, finish=_average, finish_args=finish)
 
 
-def _share(at: Any, number: Any, grad: Strided, sizes: Any, outputs: Any, window: Window, counting: Any) -> Any:
+def _share(
+    at: Values, number: Size, grad: Strided, sizes: Values, outputs: Values, window: Window, counting: Value | bool
+) -> Term:
     plane, mine = _split(at, sizes)
     found, exists = _cover(mine, number, outputs, window)
     for position, start, taps in zip(mine, window.corner(found), window.taps):
@@ -130,32 +139,36 @@ def average_pool_gradient(plan: Plan, out: View, grad: View, window: Window, cou
 
 
 class Bins(NamedTuple):
-    """An axis of `size` positions, shared among `count` bins."""
+    """An axis of `size` positions, shared among that many `bins`."""
 
-    count: Any
-    size: Any
-    reach: Any  # not read, but it makes indices wide enough for the products
+    bins: QuickDivisor
+    size: QuickDivisor
+    reach: Size  # not read, but it makes indices wide enough for the products
 
     @classmethod
     def of(cls, count: int, size: int) -> Bins:
-        return cls(k.Divisor(count), k.Divisor(size), (count + 2) * (size + 2))
+        return cls(k.passed(k.Divisor(count)), k.passed(k.Divisor(size)), (count + 2) * (size + 2))
 
-    def overlap(self, index: Any) -> tuple[Any, Any]:
+    def overlap(self, index: Value) -> tuple[Value, Value]:
         """The first and the number of the positions that a bin overlaps."""
         size = k.size_of(self.size)
-        start = index * size // self.count
-        return start, (index * size + size + k.size_of(self.count) - 1) // self.count - start
+        start = index * size // self.bins
+        return start, (index * size + size + k.size_of(self.bins) - 1) // self.bins - start
 
 
-def _adaptive_share(at: Any, number: Any, source: Strided, spans: Any, axes: Sequence[Bins], backward: bool) -> Any:
-    """An input is in the bins that its own bin, taken the other way round, overlaps: one function serves both ways."""
+def _adaptive_share(
+    at: Values, number: Value, source: Strided, spans: Divisors, axes: Sequence[Bins], backward: bool
+) -> Term:
+    """Also serves the gradient: swap the two sizes, and `overlap` gives the bins that hold an input."""
     plane, here = _split(at, axes)
-    found, exists, count = [], True, 1
-    for position, step, bins in zip(here, unravel(number, spans), axes):
-        start, length = bins.overlap(position)
+    found = []
+    exists: Condition = True
+    count: Size = 1
+    for position, step, axis in zip(here, unravel(number, spans), axes):
+        start, length = axis.overlap(position)
         found.append(start + step)
         exists = (step < length) & exists
-        count = (Bins(bins.size, bins.count, None).overlap(start + step)[1] if backward else length) * count
+        count = (Bins(axis.size, axis.bins, 0).overlap(start + step)[1] if backward else length) * count
     return _divided(source.get([*plane, *found], exists), count), exists
 
 

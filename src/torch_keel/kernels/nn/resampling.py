@@ -7,39 +7,50 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Strided, power_of_two
 from torch_keel.kernels.general.elementwise import generate, reshaped
+from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold, reduce
 from torch_keel.kernels.general.reducers import Sum
-from torch_keel.lang import maths
+from torch_keel.lang import Buffer, Condition, Number, Numbers, Size, Value, Values, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, dense_strides
 
-Taps = list[tuple[Any, Any]]  # source indices with their weights
+Taps = Sequence[tuple[Value, Number]]  # source indices with their weights
 
 
 class Axis(NamedTuple):
-    source: Any  # the two sizes
-    target: Any
-    scale: Any  # source elements for each target element
+    """One axis's size before and after resizing."""
+
+    source: int
+    target: int
+    scale: float  # source elements for each target element
 
 
-def _index(x: Any) -> Any:
+class _TracedAxis(NamedTuple):
+    """An Axis as a kernel's argument."""
+
+    source: Size
+    target: Size
+    scale: Value
+
+
+def _index(x: Value) -> Value:
     return k.cast(x, k.index_type())
 
 
-def cubic(distance: Any, a: float) -> Any:
+def cubic(distance: Value, a: float) -> Value:
     """Keys's filter, for distances up to 2."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     return k.where(distance < 1, near, ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a)
 
 
-def cubic_weights(fraction: Any) -> list[Any]:
+def cubic_weights(fraction: Value) -> list[Value]:
     return [cubic(distance, -0.75) for distance in (fraction + 1, fraction, 1 - fraction, 2 - fraction)]
 
 
@@ -50,7 +61,7 @@ class Method:
     count: int
     centred: bool
 
-    def taps(self, o: Any, axis: Axis) -> Taps:
+    def taps(self, o: Value, axis: _TracedAxis) -> Taps:
         last = axis.source - 1
         with k.exact():
             place = axis.scale * (k.cast(o, axis.scale.type) + 0.5 * self.centred)
@@ -65,9 +76,9 @@ class Method:
             return [(first, 1 - fraction), (k.least(first + 1, last), fraction)]
         return [(k.least(k.greatest(first + i, 0), last), w) for i, w in enumerate(cubic_weights(fraction), -1)]
 
-    def weight(self, o: Any, i: Any, axis: Axis, _: Any) -> tuple[Any, Any]:
-        total: Any = 0
-        taken: Any = False
+    def weight(self, o: Value, i: Value, axis: _TracedAxis, _: object) -> tuple[Number, Condition]:
+        total: Number = 0
+        taken: Condition = False
         for index, weight in self.taps(o, axis):
             total, taken = total + k.where(index == i, k.cast(weight, axis.scale.type), 0), taken | (index == i)
         return total, taken
@@ -83,12 +94,12 @@ class Antialiased:
 
     count: int
 
-    def _filter(self, x: Any) -> Any:
+    def _filter(self, x: Value) -> Value:
         if self.count < 6:
             return 1 - x if self.count == 2 else cubic(x, -0.5)
         return k.where(x < 1e-12, 1.0, maths.sincospi(x)[0] * maths.sincospi(x / 3)[0] * (3 / math.pi**2) / (x * x))
 
-    def weight(self, o: Any, i: Any, axis: Axis, totals: Any) -> tuple[Any, Any]:
+    def weight(self, o: Value, i: Value, axis: _TracedAxis, totals: Buffer | None) -> tuple[Value, Value]:
         type_ = axis.scale.type
         centre = axis.scale * (k.cast(o, type_) + 0.5)
         distance = abs(k.cast(i, type_) - centre + 0.5) / k.greatest(axis.scale, 1.0)
@@ -99,14 +110,15 @@ class Antialiased:
         return 0.5, 0.5, self.count / 2 * max(scale, 1)
 
 
-def _typed(axis: Axis, method: Any, type_: k.Type) -> Axis:
+def _typed(axis: Axis, method: Method | Antialiased, type_: k.Type) -> _TracedAxis:
     # The CPU finds nearest neighbours in float32, whatever the image holds.
-    return axis._replace(scale=k.Scalar(axis.scale, k.f64 if type_ is k.f64 and method.count > 1 else k.f32))
+    scale = k.Scalar(axis.scale, k.f64 if type_ is k.f64 and method.count > 1 else k.f32)
+    return _TracedAxis(axis.source, axis.target, k.passed(scale))
 
 
-def _interpolated(at: list[Any], x: Strided, axes: Sequence[Axis], method: Method) -> Any:
+def _interpolated(at: Values, x: Strided, axes: Sequence[_TracedAxis], method: Method) -> Number:
     taps = [method.taps(o, axis) for o, axis in zip(at[2:], axes)]
-    values = [x.get([*at[:2], *(index for index, _ in corner)]) for corner in itertools.product(*taps)]
+    values: Numbers = [x.get([*at[:2], *(index for index, _ in corner)]) for corner in itertools.product(*taps)]
     for along in reversed(taps) if method.count > 1 else ():
         runs = [values[i : i + len(along)] for i in range(0, len(values), len(along))]
         values = [sum(value * weight for value, (_, weight) in zip(run, along)) for run in runs]
@@ -116,15 +128,15 @@ def _interpolated(at: list[Any], x: Strided, axes: Sequence[Axis], method: Metho
 class _Window(NamedTuple):
     """Where each element's search of the other side starts: at `slope * element + shift`, rounded up."""
 
-    slope: Any
-    shift: Any
+    slope: Number
+    shift: Number
 
-    def start(self, element: Any) -> Any:
-        place = self.slope * k.cast(element, self.slope.type) + self.shift
+    def start(self, element: Value) -> Value:
+        place = self.slope * k.cast(element, k.f32) + self.shift
         return _index(k.greatest(k.native("ceil", place), 0.0))
 
 
-def _window(method: Any, axis: Axis, backward: bool) -> tuple[_Window, int]:
+def _window(method: Method | Antialiased, axis: Axis, backward: bool) -> tuple[_Window, int]:
     """A window that misses nothing, rounding included, and its length."""
     a, b, radius = method.reach(axis.scale)
     others = axis.target if backward else axis.source
@@ -140,8 +152,15 @@ def _window(method: Any, axis: Axis, backward: bool) -> tuple[_Window, int]:
 
 
 def _weighted(
-    at: list[Any], step: Any, x: Any, axis: Axis, window: _Window, totals: Any, method: Any, backward: bool
-) -> tuple[Any, Any]:
+    at: Values,
+    step: Value,
+    x: Strided | None,
+    axis: _TracedAxis,
+    window: _Window,
+    totals: Buffer | None,
+    method: Method | Antialiased,
+    backward: bool,
+) -> Term:
     other, count = window.start(at[1]) + step, axis.target if backward else axis.source
     safe = k.least(other, count - 1)
     weight, taken = method.weight(*((safe, at[1]) if backward else (at[1], safe)), axis, totals)
@@ -153,14 +172,16 @@ def _weighted(
     return value * k.cast(weight, value.type), taken
 
 
-def _to_byte(x: Any) -> Any:
+def _to_byte(x: Value) -> Value:
     return k.least(k.greatest(x + 0.5, 0.0), 255.0)
 
 
-def _by_axis(plan: Plan, out: View, x: View, axes: Sequence[Axis], method: Any, backward: bool) -> None:
+def _by_axis(
+    plan: Plan, out: View, x: View, axes: Sequence[Axis], method: Method | Antialiased, backward: bool
+) -> None:
     """The last axis first. Bytes are rounded after each, as on the CPU."""
     type_ = k.f64 if x.element is k.float64 else k.f32
-    finish: Callable[..., Any] | None = _to_byte if x.element is k.uint8 else None
+    finish = _to_byte if x.element is k.uint8 else None
     order = out.order
     for place, axis in reversed(list(enumerate(axes, 2))):
         shape = (*x.shape[:place], *out.shape[place:])

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.normalize import Stage, normalize
-from torch_keel.kernels.general.reducers import Extreme, State, Sum
-from torch_keel.lang import maths
+from torch_keel.kernels.general.reducers import Extreme, Sum
+from torch_keel.lang import State, Value, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -23,35 +22,35 @@ class Peak(Extreme):
         return (k.greatest(a[0], b[0]),)
 
 
-def first(x: Any, *_: Any) -> Any:
+def first(x: Value, *_: object) -> Value:
     return x
 
 
-def as_is(*state: Any) -> State:
+def as_is(*state: Value) -> State:
     return state
 
 
-def _exponential(x: Any, peak: Any) -> Any:
+def _exponential(x: Value, peak: Value) -> Value:
     return maths.exp(x - peak)
 
 
-def _reciprocal(total: Any) -> State:
+def _reciprocal(total: Value) -> State:
     return (1 / total,)
 
 
-def _logarithm(total: Any) -> State:
+def _logarithm(total: Value) -> State:
     return (maths.log(total),)
 
 
-def _probability(x: Any, peak: Any, scale: Any) -> Any:
+def _probability(x: Value, peak: Value, scale: Value) -> Value:
     return _exponential(x, peak) * scale
 
 
-def _safe_probability(x: Any, peak: Any, scale: Any) -> Any:
+def _safe_probability(x: Value, peak: Value, scale: Value) -> Value:
     return k.where(peak == -float("inf"), 0.0, _probability(x, peak, scale))
 
 
-def _log_probability(x: Any, peak: Any, log_total: Any) -> Any:
+def _log_probability(x: Value, peak: Value, log_total: Value) -> Value:
     return x - peak - log_total
 
 
@@ -69,15 +68,15 @@ def softmax(plan: Plan, out: View, x: View, axis: int, form: str) -> None:
     normalize(plan, stages, final, [out], [x], [axis])
 
 
-def weighted(grad: Any, y: Any) -> Any:
+def weighted(grad: Value, y: Value) -> Value:
     return grad * y
 
 
-def _gradient(grad: Any, y: Any, total: Any) -> Any:
+def _gradient(grad: Value, y: Value, total: Value) -> Value:
     return y * (grad - total)
 
 
-def _log_gradient(grad: Any, y: Any, total: Any) -> Any:
+def _log_gradient(grad: Value, y: Value, total: Value) -> Value:
     return grad - maths.exp(y) * total
 
 

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import Strided, ceil_div, divisors, dot, unravel
+from torch_keel.kernels.general.coordinates import Divisors, Strided, ceil_div, divisors, dot, unravel
+from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold
 from torch_keel.kernels.nn.pooling import Bins, Winner
+from torch_keel.lang import Condition, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, dense_strides
 
+_Bounds = Callable[..., tuple[Value, Value]]
 
-def _adaptive(at: list[Any], axis: int, size: Any, count: Any, bins: Sequence[Bins]) -> tuple[Any, Any]:
+
+def _adaptive(at: Values, axis: int, size: Value, count: Value, bins: Sequence[Bins]) -> tuple[Value, Value]:
     return bins[axis].overlap(at[2 + axis])
 
 
-def _fractional(at: list[Any], axis: int, size: Any, count: Any, details: Any) -> tuple[Any, Any]:
+def _fractional(
+    at: Values, axis: int, size: Value, count: Value, details: tuple[Strided, Sequence[Values]]
+) -> tuple[Value, Value]:
     samples, (length, alpha) = details[0], details[1][axis]
     # Two-dimensional samples come as (width, height); three-dimensional ones in the order of the axes.
     sample = samples.get([*at[:2], 1 - axis if len(at) == 4 else axis])
@@ -28,9 +33,11 @@ def _fractional(at: list[Any], axis: int, size: Any, count: Any, details: Any) -
     return k.where(at[2 + axis] == count - 1, size - length, k.least(k.greatest(start, 0), size - length)), length
 
 
-def _item(at: list[Any], step: Any, x: Strided, shape: Any, longest: Any, bounds: Any, details: Any) -> Any:
+def _item(
+    at: Values, step: Value, x: Strided, shape: Sequence[Values], longest: Divisors, bounds: _Bounds, details: object
+) -> Term:
     places = []
-    valid: Any = True
+    valid: Condition = True
     for axis, (within, (size, count, _)) in enumerate(zip(unravel(step, longest), shape)):
         start, length = bounds(at, axis, size, count, details)
         places.append(start + within)
@@ -38,7 +45,9 @@ def _item(at: list[Any], step: Any, x: Strided, shape: Any, longest: Any, bounds
     return (x.get([*at[:2], *places], valid), dot(places, [stride for _, _, stride in shape])), valid
 
 
-def _pool(plan: Plan, outputs: Sequence[View], x: View, longest: Sequence[int], bounds: Any, details: Any) -> None:
+def _pool(
+    plan: Plan, outputs: Sequence[View], x: View, longest: Sequence[int], bounds: _Bounds, details: object
+) -> None:
     """`bounds(at, axis, size, count, details)` gives the start and the length of an output's window."""
     shape = list(zip(x.shape[2:], outputs[0].shape[2:], dense_strides(x.shape[2:])))
     arguments = (Strided.of(x), shape, divisors(longest), bounds, details)

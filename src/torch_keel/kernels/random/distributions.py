@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from torch_keel import lang as k
 from torch_keel.kernels.random.sampling import Draws
-from torch_keel.lang import maths
+from torch_keel.lang import Value, maths
 from torch_keel.lang.maths.gamma import log_poisson
 
 _ATTEMPTS = 200
 _FEW = 10  # events to expect, below which they are counted one by one
 
 
-def _first_accepted(draws: Draws, type_: k.Type, propose: Callable[[Draws], tuple[Any, Any]]) -> Any:
+def _first_accepted(draws: Draws, type_: k.Type, propose: Callable[[Draws], tuple[Value, Value]]) -> Value:
     result = k.var(k.const(0, type_))
     with k.loop(_ATTEMPTS) as attempt:
         result.value, accepted = propose(draws.attempt(attempt))
@@ -23,7 +22,7 @@ def _first_accepted(draws: Draws, type_: k.Type, propose: Callable[[Draws], tupl
     return result.value
 
 
-def _arrivals(draws: Draws, span: Any, wait: Callable[[Any], Any]) -> Any:
+def _arrivals(draws: Draws, span: Value, wait: Callable[[Value], Value]) -> Value:
     """How many events fall in a span, where `wait` turns an exponential variate into the time to the next."""
     count, left = k.var(k.const(0, span.type)), k.var(span)
     with k.loop(_ATTEMPTS) as attempt:
@@ -33,11 +32,11 @@ def _arrivals(draws: Draws, span: Any, wait: Callable[[Any], Any]) -> Any:
     return count.value
 
 
-def gamma(draws: Draws, shape: Any) -> tuple[Any, Any]:
+def gamma(draws: Draws, shape: Value) -> tuple[Value, Value]:
     """A variate as a exp(b), since small shapes underflow. Marsaglia and Tsang's method (2000)."""
     d = k.where(shape < 1, shape + 1, shape) - 1 / 3
 
-    def propose(mine: Draws) -> tuple[Any, Any]:
+    def propose(mine: Draws) -> tuple[Value, Value]:
         x = mine.normal(shape.type)
         y = x * maths.rsqrt(9 * d)
         # log(1 + y) less the first three terms of its series, which would cancel.
@@ -50,10 +49,10 @@ def gamma(draws: Draws, shape: Any) -> tuple[Any, Any]:
     return d, _first_accepted(draws, shape.type, propose) + boost
 
 
-def poisson(draws: Draws, rate: Any) -> Any:
+def poisson(draws: Draws, rate: Value) -> Value:
     """Hörmann's transformed rejection (1993)."""
 
-    def propose(mine: Draws) -> tuple[Any, Any]:
+    def propose(mine: Draws) -> tuple[Value, Value]:
         b = 0.931 + 2.53 * maths.sqrt(rate)
         a = 0.02483 * b - 0.059
         offset, height = _hat(mine, a, b, 1.1239 + 1.1328 / (b - 3.4))
@@ -67,29 +66,29 @@ def poisson(draws: Draws, rate: Any) -> Any:
     return k.where(maths.isfinite(rate), count, rate)
 
 
-def _hat(draws: Draws, a: Any, b: Any, scale: Any) -> tuple[Any, Any]:
+def _hat(draws: Draws, a: Value, b: Value, scale: Value) -> tuple[Value, Value]:
     """A point under Hörmann's hat function: its distance from the centre, and the logarithm of its height."""
     u = draws.uniform(a.type) - 0.5
     edge = 0.5 - abs(u)
     return (2 * a / edge + b) * u, maths.log(draws.uniform(a.type) * scale / (a / (edge * edge) + b))
 
 
-def binomial(draws: Draws, n: Any, chance: Any) -> Any:
+def binomial(draws: Draws, n: Value, chance: Value) -> Value:
     """Hörmann's transformed rejection too, on the rarer outcome."""
     p = k.least(chance, 1 - chance)
     mean = n * p
 
-    def weight(count: Any) -> Any:
+    def weight(count: Value) -> Value:
         return log_poisson(count, mean) + log_poisson(n - count, n - mean)
 
-    def propose(mine: Draws) -> tuple[Any, Any]:
+    def propose(mine: Draws) -> tuple[Value, Value]:
         deviation = maths.sqrt(mean * (1 - p))
         b = 1.15 + 2.53 * deviation
         offset, height = _hat(mine, 0.0248 * b + 0.01 * p - 0.0873, b, (2.83 + 5.1 / b) * deviation)
         count = maths.floor(mean + (offset + 0.5))
         return count, (count >= 0) & (count <= n) & (height <= weight(count) - weight(maths.floor(mean + p)))
 
-    def few() -> Any:
+    def few() -> Value:
         return _arrivals(draws, n, lambda x: k.native("ceil", x / -maths.log1p(-p)))
 
     count = k.where(p > 0, maths.branch(mean >= _FEW, lambda: _first_accepted(draws, n.type, propose), few), 0.0)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.kernels.general.coordinates import Whole, ceil_div
 from torch_keel.kernels.general.elementwise import for_each
 from torch_keel.kernels.general.reducers import Sum
 from torch_keel.kernels.general.scan import group_scan, scan
 from torch_keel.kernels.reducing.tally import counter_for, tally_chunks
+from torch_keel.lang import Buffer, QuickDivisor, Size, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -21,7 +20,7 @@ _SLOT_BITS = 12
 _SLOT_MASK = (1 << _SLOT_BITS) - 1
 
 
-def _spread(index: Any) -> Any:
+def _spread(index: Whole) -> Whole:
     """Leaves a gap after every 32 words, so that runs of eight start in different banks."""
     return index + (index >> 5)
 
@@ -34,7 +33,7 @@ class _Tile:
         self.slots = [i * size + k.local_id() for i in range(_ITEMS)]
         self.words, self.spare = (k.shared(k.u32, _spread(size * _ITEMS)) for _ in range(2))
 
-    def sort(self, digits: Sequence[Any], origins: Sequence[Any], rounds: Any) -> list[Any]:
+    def sort(self, digits: Values, origins: Values, rounds: Size) -> list[Value]:
         """The words in this invocation's slots, once all are in the order of `rounds` hexadecimal digits."""
         for slot, digit, origin in zip(self.slots, digits, origins):
             self.words[_spread(slot)] = (digit << _SLOT_BITS) | k.cast(origin, k.u32)
@@ -43,7 +42,7 @@ class _Tile:
             self._split(k.cast(round_, k.i32) * 4 + _SLOT_BITS)
         return [self.words[_spread(slot)] for slot in self.slots]
 
-    def _split(self, shift: Any) -> None:
+    def _split(self, shift: Value) -> None:
         me, size = k.local_id(), k.group_size()
         run = [_spread(me * _ITEMS) + i for i in range(_ITEMS)]
         words = [self.words[at] for at in run]
@@ -54,10 +53,10 @@ class _Tile:
             seen = seen + (k.const(1, k.u64) << (digit * 4))
         # The counts lie by digit, then by invocation. Digits d and d + 8 share a word, and so one scan.
         low, high = k.cast(seen, k.u32), k.cast(seen >> 32, k.u32)
-        for digit, slot in enumerate(self.slots):
-            self.spare[_spread(slot)] = ((low >> (4 * digit)) & 15) | (((high >> (4 * digit)) & 15) << 16)
+        for d, slot in enumerate(self.slots):
+            self.spare[_spread(slot)] = ((low >> (4 * d)) & 15) | (((high >> (4 * d)) & 15) << 16)
         k.barrier()
-        sums = [0, *itertools.accumulate(self.spare[at] for at in run)]
+        sums = [k.const(0, k.u32), *itertools.accumulate(self.spare[at] for at in run)]
         (before,), (total,) = group_scan(Sum(k.u32), (sums[-1],), size)
         for at, within in zip(run, sums):
             self.spare[at] = before + (total << 16) + within
@@ -67,7 +66,7 @@ class _Tile:
             self.words[_spread(start + rank)] = word
         k.barrier()
 
-    def fetch(self, values: Sequence[Any], origins: Sequence[Any]) -> list[Any]:
+    def fetch(self, values: Values, origins: Values) -> list[Value]:
         """Given the values of this invocation's slots, those of other slots."""
         if values[0].type.bits == 64:
             low, high = (self.fetch([k.cast(x >> shift, k.u32) for x in values], origins) for shift in (0, 32))
@@ -78,13 +77,20 @@ class _Tile:
         k.barrier()
         return [self.spare[origin] for origin in origins]
 
-    def load(self, buffer: Any, start: Any, count: Any) -> list[Any]:
+    def load(self, buffer: Buffer, start: Value, count: Value) -> list[Value]:
         """Slots past the count get the largest key, and so stay last."""
         return [k.where(slot < count, buffer[start + k.least(slot, count - 1)], -1) for slot in self.slots]
 
 
 def sort_tiles(
-    keys: Any, order: Any, given: Any, total: Any, length: Any, span: Any, rounds: Any, row_rounds: Any
+    keys: Buffer,
+    order: Buffer,
+    given: Buffer,
+    total: Value,
+    length: QuickDivisor,
+    span: Value,
+    rounds: Value,
+    row_rounds: Value,
 ) -> None:
     """A tile holds whole rows, `span` items in all. It is sorted by key, 16 bits at a time, and then by row."""
     tile, start = _Tile(), k.group_id() * span
@@ -105,16 +111,23 @@ def sort_tiles(
             keys[start + slot], order[start + slot] = key, k.cast(origin, k.i32) % length
 
 
-def _byte(key: Any, shift: Any) -> Any:
+def _byte(key: Value, shift: Value) -> Value:
     return k.cast(key >> k.cast(shift, k.i32), k.u32) & 255
 
 
-def _byte_at(row: Any, position: Any, keys: Any, length: Any, shift: Any) -> tuple[Any, bool]:
+def _byte_at(row: Value, position: Value, keys: Buffer, length: Value, shift: Value) -> tuple[Value, bool]:
     return _byte(keys[row * length + position], shift), True
 
 
 def distribute(
-    keys: Any, order: Any, given: Any, given_order: Any, ends: Any, length: Any, tiles: Any, shift: Any
+    keys: Buffer,
+    order: Buffer,
+    given: Buffer,
+    given_order: Buffer,
+    ends: Buffer,
+    length: Value,
+    tiles: QuickDivisor,
+    shift: Value,
 ) -> None:
     """One pass over long rows. `ends` says where each tile's items with each byte end, as [row, byte, tile]."""
     tile, bases = _Tile(), k.shared(ends.type, 256)
@@ -138,7 +151,7 @@ def distribute(
             keys[at], order[at] = key, place
 
 
-def _place_by_counting(at: Any, keys: Any, order: Any, given: Any, length: Any) -> None:
+def _place_by_counting(at: Values, keys: Buffer, order: Buffer, given: Buffer, length: Value) -> None:
     start, position = at[0] * length, at[1]
     key, rank = given[start + position], k.var(start)
     with k.loop(length) as i:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.lang import Size, Value
 
 
-def bisect(length: Any, is_before: Callable[[Any], Any]) -> Any:
+def bisect(length: Size, is_before: Callable[[Value], Value]) -> Value:
     """The first position, up to `length`, that is not before what is sought."""
     low, high = k.var(0, k.index_type()), k.var(length, k.index_type())
     with k.forever():

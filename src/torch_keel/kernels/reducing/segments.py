@@ -7,13 +7,15 @@ combined beforehand, then blocks of blocks; only those that lie inside one segme
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Strided
 from torch_keel.kernels.general.elementwise import for_each, generate
-from torch_keel.kernels.general.reducers import Reducer, State
+from torch_keel.kernels.general.functions import Function, Results, Term
+from torch_keel.kernels.general.reducers import Reducer
 from torch_keel.kernels.reducing.search import bisect
+from torch_keel.lang import Size, State, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -24,37 +26,39 @@ class Segments(NamedTuple):
     """For each row, a `total` of segments over `length` items. Segment i ends at offset i + 1."""
 
     offsets: Strided
-    total: Any
-    length: Any
+    total: Size
+    length: Size
 
     @classmethod
     def of(cls, offsets: View, length: int) -> Segments:
         return cls(Strided.of(offsets), offsets.shape[1] - 1, length)
 
-    def offset(self, row: Any, number: Any) -> Any:
+    def offset(self, row: Size, number: Size) -> Value:
         given = k.cast(self.offsets.get([row, number]), k.i64)
         return k.cast(k.least(k.greatest(given, 0), self.length), k.index_type())
 
-    def find(self, row: Any, position: Any) -> tuple[Any, Any]:
+    def find(self, row: Size, position: Value) -> tuple[Value, Value]:
         """The segment of an item, and whether it has one."""
         number = bisect(self.total + 1, lambda i: self.offset(row, i) <= position) - 1
         return number, (number >= 0) & (number < self.total)
 
 
 class _Source(NamedTuple):
-    reducer: Reducer
-    read: Any
-    args: Any
-    levels: Any  # the states of blocks, of blocks of blocks, and so on
+    """Gives the state of an item at level 0, and of a whole block at each level above."""
 
-    def state(self, level: int, at: Any) -> State:
+    reducer: Reducer
+    read: Callable[..., Term]
+    args: Sequence[object]
+    levels: Sequence[Sequence[Strided]]  # the states of blocks, of blocks of blocks, and so on
+
+    def state(self, level: int, at: Values) -> State:
         if level:
             return tuple(view.get(at) for view in self.levels[level - 1])
         item, counts = self.read(at, *self.args)
         return tuple(k.where(counts, self.reducer.start(item, at[1]), self.reducer.identity()))
 
 
-def _combine_block(at: Any, out: Any, source: _Source, segments: Segments) -> None:
+def _combine_block(at: Values, out: Sequence[Strided], source: _Source, segments: Segments) -> None:
     (row, block, column), level = at, len(source.levels)
     size = _BLOCK ** (level + 1)
     number, found = segments.find(row, block * size)
@@ -66,7 +70,7 @@ def _combine_block(at: Any, out: Any, source: _Source, segments: Segments) -> No
             view.put(at, value)
 
 
-def _combine_segment(at: Any, source: _Source, segments: Segments, finish: Any) -> Any:
+def _combine_segment(at: Values, source: _Source, segments: Segments, finish: Function) -> Results:
     row, number, column = at
     start = segments.offset(row, number)
     end = k.greatest(start, segments.offset(row, number + 1))
@@ -87,27 +91,27 @@ def reduce_segments(
     reducer: Reducer,
     outputs: Sequence[View],
     segments: Segments,
-    read: Callable[..., tuple[Any, Any]],
-    finish: Callable[..., Any],
-    *args: Any,
+    read: Callable[..., Term],
+    finish: Function,
+    *args: object,
 ) -> None:
     """outputs[at] = finish(at, state, *args), where `at` is [row, segment, column].
 
     `read([row, position, column], *args)` gives an item, and whether it counts.
     """
-    rows, _, columns = outputs[0].shape
-    source, blocks = _Source(reducer, read, args, ()), segments.length
+    (rows, _, columns), length = outputs[0].shape, k.as_int(segments.length)
+    source, blocks = _Source(reducer, read, args, ()), length
     while blocks := blocks // _BLOCK:
         shape = rows, blocks, columns
         level = [Strided.of(plan.empty(shape, k.holder(type_))) for type_ in reducer.state]
         for_each(plan, _combine_block, shape, level, source, segments, cost=16 * _BLOCK, varies=True)
         source = source._replace(levels=(*source.levels, level))
     # Segments share the items, so where one is far longer than the mean, others are short.
-    steps = min(2 * _BLOCK * (len(source.levels) + 1), 4 * segments.length // max(segments.total, 1) + 8)
+    steps = min(2 * _BLOCK * (len(source.levels) + 1), 4 * length // max(k.as_int(segments.total), 1) + 8)
     generate(plan, _combine_segment, outputs, source, segments, finish, cost=16 * steps, varies=True)
 
 
-def _check_offset(at: Any, offsets: Strided, length: Any, last: Any, from_zero: bool) -> Any:
+def _check_offset(at: Values, offsets: Strided, length: Value, last: Value, from_zero: bool) -> Value:
     row, number = at
     given = k.cast(offsets.get([row, k.least(number, last)]), k.i64)
     before = k.cast(offsets.get([row, k.greatest(number - 1, 0)]), k.i64)

@@ -5,7 +5,8 @@ Keys are as `sort_keys` takes them, and results as it gives them.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Strided
@@ -15,6 +16,7 @@ from torch_keel.kernels.general.reducers import Sum
 from torch_keel.kernels.general.scan import scan_with
 from torch_keel.kernels.reducing.radix import sort_keys, tile_size
 from torch_keel.kernels.reducing.tally import counter_for, tally
+from torch_keel.lang import Size, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -26,16 +28,16 @@ class _Sought(NamedTuple):
     ranks: Strided
 
 
-def _next_byte(row: Any, position: Any, keys: Strided, sought: _Sought, shift: Any) -> tuple[Any, Any]:
+def _next_byte(row: Value, position: Value, keys: Strided, sought: _Sought, shift: Value) -> tuple[Value, Value]:
     key, shift = keys.get([row, position]), k.cast(shift, k.i32)
     return k.cast(key >> shift, k.u32) & 255, ((key ^ sought.keys.get([row])) >> shift) < 256
 
 
-def _count(at: Any, byte: Any, counts: Strided, *_: Any) -> Any:
+def _count(at: Values, byte: Value, counts: Strided, *_: object) -> Value:
     return counts.get([*at, byte])
 
 
-def _narrow(at: Any, byte: Any, state: Any, counts: Strided, old: _Sought, new: _Sought, shift: Any) -> None:
+def _narrow(at: Values, byte: Value, state: Values, counts: Strided, old: _Sought, new: _Sought, shift: Value) -> None:
     rank, before = old.ranks.get(at), state[0] - counts.get([*at, byte])
     with k.when((before <= rank) & (rank < state[0])):
         new.keys.put(at, old.keys.get(at) | (k.cast(byte, old.keys.buffer.type) << k.cast(shift, k.i32)))
@@ -52,14 +54,23 @@ def _seek(plan: Plan, keys: View, bits: int, ranks: View) -> _Sought:
     return sought
 
 
-def _compare(at: Any, position: Any, keys: Strided, sought: _Sought, *_: Any) -> tuple[Any, Any]:
+def _compare(at: Values, position: Value, keys: Strided, sought: _Sought, *_: object) -> tuple[Value, Value]:
     key, last = keys.get([*at, position]), sought.keys.get(at)
     return key < last, key == last
 
 
-def _collect(at: Any, position: Any, state: Any, keys: Strided, sought: _Sought, out: Any, count: Any) -> None:
+def _collect(
+    at: Values,
+    position: Value,
+    state: Values,
+    keys: Strided,
+    sought: _Sought,
+    out: Sequence[Strided],
+    count: Value | None,
+) -> None:
     """Takes the smaller keys and the first equal ones; or, with no count, the sought one alone."""
     (less, equal), (lesser, equals), rank = _compare(at, position, keys, sought), state, sought.ranks.get(at)
+    slot: Size
     if count is None:
         wanted, slot = equal & (equals == rank + 1), 0
     else:
@@ -79,7 +90,7 @@ def _take(plan: Plan, keys: View, bits: int, ranks: View, count: int | None) -> 
 
 
 def _is_worth_selecting(plan: Plan, keys: View) -> bool:
-    """It takes a dozen launches, and 256 counters for each row."""
+    """Selecting takes a dozen launches, and 256 counters for each row."""
     return keys.shape[1] > tile_size(plan) or (keys.shape[1] >= 1024 and keys.numel >= 2**22)
 
 
@@ -98,7 +109,7 @@ def smallest(plan: Plan, keys: View, bits: int, count: int) -> tuple[View, View]
 
 
 def ranked(plan: Plan, keys: View, bits: int, ranks: View) -> list[View]:
-    """One of each row. Ranks count from zero."""
+    """The key of a given rank in each row, and its position. Ranks count from zero."""
     if _is_worth_selecting(plan, keys):
         return _take(plan, keys, bits, ranks, None)
     return [_at(plan, view, ranks.unsqueeze(1)) for view in sort_keys(plan, keys, bits)]

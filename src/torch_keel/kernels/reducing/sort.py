@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Strided
 from torch_keel.kernels.general.elementwise import as_bits, elementwise, generate
 from torch_keel.kernels.reducing.select import ranked, smallest
+from torch_keel.lang import Condition, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -16,20 +18,21 @@ _SIGNED = (k.int8, k.int16, k.int32, k.int64)
 
 
 class _Coding(NamedTuple):
-    """Between an element's bits and an unsigned key in the same order. Integers do it, so it needs no float64."""
+    """Converts between an element's bits and an unsigned key that sorts alike. It needs no float arithmetic."""
 
     element: k.Element
-    flip: Any  # all ones, for descending order
+    flip: Value  # all ones, for descending order
 
     @classmethod
     def of(cls, element: k.Element, descending: bool) -> _Coding:
-        return cls(element, k.Scalar((1 << (8 * element.size)) - 1 if descending else 0, _key_element(element).type))
+        flip = (1 << (8 * element.size)) - 1 if descending else 0
+        return cls(element, k.passed(k.Scalar(flip, _key_element(element).type)))
 
     @property
     def sign(self) -> int:
         return 1 << (8 * self.element.size - 1)
 
-    def key(self, bits: Any) -> Any:
+    def key(self, bits: Value) -> Value:
         key, sign, ones = k.cast(bits, self.flip.type), self.sign, 2 * self.sign - 1
         if self.element in _INFINITIES:
             size = key & (sign - 1)
@@ -39,7 +42,7 @@ class _Coding(NamedTuple):
             key = key ^ sign
         return key ^ self.flip
 
-    def bits(self, key: Any) -> tuple[Any, Any]:
+    def bits(self, key: Value) -> tuple[Value, Condition]:
         """Also says whether the key has lost something: a zero's sign, or which NaN it was."""
         key, sign, ones = key ^ self.flip, self.sign, 2 * self.sign - 1
         if self.element in _INFINITIES:
@@ -51,7 +54,7 @@ def _key_element(element: k.Element) -> k.Element:
     return k.uint64 if element.size == 8 else k.uint32
 
 
-def _key(bits: Any, coding: _Coding) -> Any:
+def _key(bits: Value, coding: _Coding) -> Value:
     return coding.key(bits)
 
 
@@ -63,7 +66,7 @@ def _keys(plan: Plan, x: View, axis: int, descending: bool) -> View:
     return keys.view(x.numel // x.shape[axis], x.shape[axis])
 
 
-def _result(at: Any, x: Strided, keys: Strided, order: Strided, coding: _Coding) -> tuple[Any, Any]:
+def _result(at: Values, x: Strided, keys: Strided, order: Strided, coding: _Coding) -> tuple[Value, Value]:
     position = order.get(at)
     bits, lossy = coding.bits(keys.get(at))
     if lossy is not False:
@@ -71,7 +74,9 @@ def _result(at: Any, x: Strided, keys: Strided, order: Strided, coding: _Coding)
     return bits, position
 
 
-def _deliver(plan: Plan, values: View, indices: View, x: View, axis: int, descending: bool, found: Any) -> None:
+def _deliver(
+    plan: Plan, values: View, indices: View, x: View, axis: int, descending: bool, found: Sequence[View]
+) -> None:
     """`found` has the keys and their positions, of which the outputs take the first."""
     values, indices, x = (view.movedim(axis, -1) for view in (values, indices, x))
     keys, order = (Strided.of(view.view(*x.shape[:-1], view.shape[1])) for view in found)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import ceil_div
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Sum
+from torch_keel.lang import Buffer, Condition, QuickDivisor, Value
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -17,12 +17,24 @@ _COPIES = 8  # of each bin where there is room, so that neighbours with the same
 _MOST_STEPS = 256
 
 
+Binning = Callable[..., tuple[Value, Condition]]  # an item's bin, and whether it counts
+
+
 def counter_for(most: int) -> k.Element:
     return k.int32 if most < 2**31 else k.int64
 
 
 def tallying(
-    counts: Any, length: Any, chunk: Any, chunks: Any, bins: Any, copies: Any, args: Any, *, function: Any, unroll: int
+    counts: Buffer,
+    length: Value,
+    chunk: Value,
+    chunks: QuickDivisor,
+    bins: Value,
+    copies: Value,
+    args: Sequence[object],
+    *,
+    function: Binning,
+    unroll: int,
 ) -> None:
     counters, me, size = k.shared(k.i32, MOST_BINS), k.local_id(), k.group_size()
     row, part = divmod(k.group_id(), chunks)
@@ -45,7 +57,7 @@ def tallying(
 
 
 def tally_chunks(
-    plan: Plan, rows: int, length: int, chunk: int, bins: int, function: Callable[..., Any], *args: Any, cost: float = 8
+    plan: Plan, rows: int, length: int, chunk: int, bins: int, function: Binning, *args: object, cost: float = 8
 ) -> View:
     """Counts as [row, bin, chunk]. `function(row, position, *args)` gives an item's bin, and whether it counts."""
     size, chunks = plan.target.group_size(), max(1, ceil_div(length, chunk))
@@ -58,9 +70,7 @@ def tally_chunks(
     return counts
 
 
-def tally(
-    plan: Plan, rows: int, length: int, bins: int, function: Callable[..., Any], *args: Any, cost: float = 8
-) -> View:
+def tally(plan: Plan, rows: int, length: int, bins: int, function: Binning, *args: object, cost: float = 8) -> View:
     """Counts as [row, bin]."""
     size = plan.target.group_size()
     steps = ceil_div(length, size * ceil_div(8 * plan.target.parallel, rows))

@@ -5,9 +5,9 @@ a few ULP, and gives C's answers for NaN, infinities, -0 and huge arguments. Den
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec
 
-from torch_keel.lang import Complex
+from torch_keel.lang import Complex, Value
 from torch_keel.lang.maths import complex as _complex
 from torch_keel.lang.maths import division, exponential, trigonometric
 from torch_keel.lang.maths.division import absolute, floor_divide, fmod, hypot, remainder, trunc_divide
@@ -15,10 +15,13 @@ from torch_keel.lang.maths.floats import branch, cases, clamp, floor, frexp, isf
 from torch_keel.lang.maths.gaussian import erf, erfc, erfcx, erfinv, log_ndtr, ndtr, ndtri
 from torch_keel.lang.maths.trigonometric import atan2, sincos, sincospi
 
+Arguments = ParamSpec("Arguments")
 
-def _or_complex(real: Callable[..., Any]) -> Callable[..., Any]:
+
+def _or_complex(real: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+    """A function that takes complex numbers too, by its namesake in `complex`."""
     other = getattr(_complex, real.__name__)
-    return lambda *args: (other if any(isinstance(x, Complex) for x in args) else real)(*args)
+    return lambda *args, **named: (other if any(isinstance(x, Complex) for x in args) else real)(*args, **named)
 
 
 divide = _or_complex(division.divide)

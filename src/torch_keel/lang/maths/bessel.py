@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.lang import Number, Value
 from torch_keel.lang.maths.division import divide, rsqrt, sqrt
 from torch_keel.lang.maths.exponential import exp, log
 from torch_keel.lang.maths.fitting import Fit
@@ -29,7 +30,7 @@ def _regular_part(mp: Any, order: int, s: Any) -> Any:
     return total / 2
 
 
-def _hankel(mp: Any, order: Any, x: Any) -> Any:
+def _hankel(mp: Any, order: int, x: Any) -> Any:
     """P + iQ, where J + iY = √(2 / πx) (P + iQ) exp(i (x - order π/2 - π/4)). From Hankel's integral."""
     step, power = mp.mpf(1) / 4, order - mp.mpf(1) / 2
     points = [(i + 0.5) * step for i in range(30)]
@@ -38,6 +39,8 @@ def _hankel(mp: Any, order: Any, x: Any) -> Any:
 
 
 class _Order:
+    """I, J, K and Y of one order. Each has a series near zero, and an asymptotic form further out."""
+
     def __init__(self, n: int) -> None:
         self.n = n
         self._i_near = Fit(lambda mp, s: mp.besseli(n, mp.sqrt(s)) / mp.sqrt(s) ** n, 0, 64)
@@ -49,42 +52,42 @@ class _Order:
         self._p = Fit(lambda mp, s: _hankel(mp, n, 1 / mp.sqrt(s)).real, 0, 1 / 25)
         self._q = Fit(lambda mp, s: _hankel(mp, n, 1 / mp.sqrt(s)).imag / mp.sqrt(s), 0, 1 / 25)
 
-    def _series(self, fit: Fit, x: Any) -> Any:
+    def _series(self, fit: Fit, x: Value) -> Value:
         return x * fit(x * x) if self.n else fit(x * x)
 
-    def _signed(self, x: Any, value: Any) -> Any:
+    def _signed(self, x: Value, value: Value) -> Value:
         return negated_if(x < 0, value) if self.n else value
 
-    def _i_from_afar(self, x: Any) -> Any:
+    def _i_from_afar(self, x: Value) -> Value:
         return self._signed(x, self._i_far(1 / abs(x)) * rsqrt(abs(x)))
 
-    def i(self, x: Any) -> Any:
+    def i(self, x: Value) -> Value:
         return k.where(abs(x) <= 8, self._series(self._i_near, x), exp(abs(x)) * self._i_from_afar(x))
 
-    def scaled_i(self, x: Any) -> Any:
+    def scaled_i(self, x: Value) -> Value:
         return k.where(abs(x) <= 8, self._series(self._i_near, x) * exp(-abs(x)), self._i_from_afar(x))
 
-    def _k(self, x: Any, near_scale: Any, far_scale: Any) -> Any:
+    def _k(self, x: Value, near_scale: Number, far_scale: Number) -> Value:
         near = self._series(self._k_near, x) - log(0.5 * x) * self._series(self._i_near, x)
         near = divide(1.0, x) - near if self.n else near
         return cases(x == 0, INF, x <= 2, near * near_scale, self._k_far(1 / x) * rsqrt(x) * far_scale)
 
-    def k(self, x: Any) -> Any:
+    def k(self, x: Value) -> Value:
         return self._k(x, 1.0, exp(-x))
 
-    def scaled_k(self, x: Any) -> Any:
+    def scaled_k(self, x: Value) -> Value:
         return self._k(x, exp(x), 1.0)
 
-    def _wave(self, x: Any) -> Any:
+    def _wave(self, x: Value) -> Value:
         """J + iY, far from zero."""
         sine, cosine = sincos(x)
         turn = k.Complex(sine - cosine, -sine - cosine) if self.n else k.Complex(cosine + sine, sine - cosine)
         return k.Complex(self._p(1 / (x * x)), self._q(1 / (x * x)) / x) * turn * (rsqrt(x) / math.sqrt(math.pi))
 
-    def j(self, x: Any) -> Any:
+    def j(self, x: Value) -> Value:
         return k.where(abs(x) <= 5, self._series(self._j_near, x), self._signed(x, self._wave(abs(x)).real))
 
-    def y(self, x: Any) -> Any:
+    def y(self, x: Value) -> Value:
         near = log(0.5 * x) * self._series(self._j_near, x) - self._series(self._y_near, x)
         near = near - divide(1.0, x) if self.n else near
         return cases(x == 0, -INF, x <= 5, near * (2 / math.pi), self._wave(x).imag)
@@ -105,8 +108,8 @@ _airy_cosine = Fit(lambda mp, u: _airy_wave(mp, u).real, 0, 3 / 16)
 _airy_sine = Fit(lambda mp, u: _airy_wave(mp, u).imag, 0, 3 / 16)
 
 
-def airy_ai(x: Any) -> Any:
-    def far() -> Any:
+def airy_ai(x: Value) -> Value:
+    def far() -> Value:
         root = sqrt(abs(x))
         phase = divide(2 * abs(x) * root, 3.0)
         (sine, cosine), u = sincos(phase), 1 / phase

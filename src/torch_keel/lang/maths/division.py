@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch_keel import lang as k
+from torch_keel.lang import Number, Value
 from torch_keel.lang.maths import floats
 from torch_keel.lang.maths.floats import INF, NAN, bias, cases, digits, isfinite, like, negated_if
 
 
-def _corrected(estimate: Any, change: Any) -> Any:
+def _corrected(estimate: Value, change: Value) -> Value:
     with k.exact():
         return k.where(isfinite(change) & (change != 0), estimate + change, estimate)
 
 
-def divide(a: Any, b: Any) -> Any:
+def divide(a: Number, b: Number) -> Value:
     """a / b, rounded correctly but for a near tie in about a million. A quotient that can be exact is."""
-    a, b = (like(b, a), b) if isinstance(a, int | float) else (a, like(a, b))
+    a, b = floats.alike(a, b)
     # A huge divisor has no reciprocal, and tiny numbers have no residual.
     lift = 2.0 ** (2 * digits(a))
     huge, tiny = abs(b) > 2.0 ** (bias(b) - 2), k.least(abs(a), abs(b)) < lift * 2.0 ** (2 - bias(a))
@@ -27,7 +26,7 @@ def divide(a: Any, b: Any) -> Any:
     return _corrected(quotient, floats.residual(a, quotient, b) / b)
 
 
-def sqrt(x: Any) -> Any:
+def sqrt(x: Value) -> Value:
     """Rounded as `divide` is."""
     lift = 2.0 ** (2 * digits(x))
     tiny = x < lift * lift * 2.0 ** -bias(x)
@@ -38,28 +37,28 @@ def sqrt(x: Any) -> Any:
         return k.where(x < 0, NAN, root * k.where(tiny, like(x, 1 / lift), 1.0))
 
 
-def rsqrt(x: Any) -> Any:
+def rsqrt(x: Value) -> Value:
     root = k.native("rsqrt", x) if x.type is k.f32 else 1 / k.native("sqrt", x)
     return cases(x < 0, NAN, x == 0, k.copysign(INF, x), x == INF, 0.0, root)
 
 
-def hypot(a: Any, b: Any) -> Any:
+def hypot(a: Value, b: Value) -> Value:
     large, far = k.greatest(abs(a), abs(b)), 2.0 ** (bias(a) * 3 // 4)
     edge = 2.0 ** (bias(a) // 3)
-    down, up = cases(
-        large > edge, (like(a, 1 / far), like(a, far)), large < 1 / edge, (far, 1 / far), (like(a, 1),) * 2
+    down, up = k.where(
+        large > edge, (like(a, 1 / far), like(a, far)), k.where(large < 1 / edge, (far, 1 / far), (like(a, 1),) * 2)
     )
     with k.exact():
         x, y = a * down, b * down
         return k.where(k.isinf(a) | k.isinf(b), INF, sqrt(k.fma(x, x, y * y)) * up)
 
 
-def absolute(x: Any) -> Any:
+def absolute(x: Value) -> Value:
     """A real number, for a complex one too."""
     return hypot(x.real, x.imag) if isinstance(x, k.Complex) else x if x.type is k.boolean else abs(x)
 
 
-def _divide_integers(a: Any, b: Any) -> tuple[Any, Any]:
+def _divide_integers(a: Value, b: Value) -> tuple[Value, Value]:
     """As C does. A divisor of zero counts as one: the caller reports it."""
     b = k.where(b == 0, 1, b)
     if a.type.kind == "uint":
@@ -69,7 +68,7 @@ def _divide_integers(a: Any, b: Any) -> tuple[Any, Any]:
     return quotient, a - quotient * b
 
 
-def fmod(a: Any, b: Any) -> Any:
+def fmod(a: Value, b: Number) -> Value:
     """The remainder with the sign of a. It is exact: long division, on the floats' digits."""
     b = like(a, b)
     if not a.type.is_float:
@@ -89,21 +88,21 @@ def fmod(a: Any, b: Any) -> Any:
     return cases(undefined, NAN, top < bottom, a, k.copysign(result, a))
 
 
-def _wraps(rest: Any, b: Any) -> Any:
+def _wraps(rest: Value, b: Number) -> Value:
     return (rest != 0) & ((rest < 0) != (b < 0))
 
 
-def remainder(a: Any, b: Any) -> Any:
+def remainder(a: Value, b: Number) -> Value:
     """The remainder with the sign of b, as Python's."""
     rest = fmod(a, b)
     return k.where(_wraps(rest, b), rest + b, rest)
 
 
-def trunc_divide(a: Any, b: Any) -> Any:
+def trunc_divide(a: Value, b: Number) -> Value:
     return k.native("trunc", divide(a, b)) if a.type.is_float else _divide_integers(a, like(a, b))[0]
 
 
-def floor_divide(a: Any, b: Any) -> Any:
+def floor_divide(a: Value, b: Number) -> Value:
     """As Python's: the quotient that goes with `remainder`."""
     b = like(a, b)
     rest = fmod(a, b)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.lang import Value
 from torch_keel.lang.maths.floats import digits, polynomial
 
 _lock = threading.Lock()  # mpmath's functions change their context's precision as they go
@@ -32,7 +33,7 @@ class Fit:
         self._formula, self._low, self._high = formula, low, high
         self._fitted: dict[int, tuple[float, float, list[float]]] = {}
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Value) -> Value:
         with _lock:
             if digits(x) not in self._fitted:
                 self._fitted[digits(x)] = self._fit(digits(x))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.lang import Number, State, Value
 from torch_keel.lang.maths import floats
 from torch_keel.lang.maths.division import divide, sqrt
 from torch_keel.lang.maths.exponential import exp, expm1, expm1_bend, log, log1p, log1p_bend, pow
@@ -28,12 +29,12 @@ _lgamma_near_two = Fit(lambda mp, z: mp.loggamma(2 + z) / z, -0.5, 0.5)
 _digamma_tail = Fit(lambda mp, s: (-mp.log(s) / 2 - mp.sqrt(s) / 2 - mp.digamma(1 / mp.sqrt(s))) / s, 0, _LARGE**-2)
 
 
-def _stirling_tail(x: Any) -> Any:
+def _stirling_tail(x: Value) -> Value:
     return _stirling_fit(1 / (x * x)) / x
 
 
-def _lgamma_of_positive(x: Any) -> Any:
-    def small() -> Any:
+def _lgamma_of_positive(x: Value) -> Value:
+    def small() -> Value:
         whole, _ = floats.nearest(x)
         with k.exact():
             z = x - whole
@@ -46,14 +47,14 @@ def _lgamma_of_positive(x: Any) -> Any:
     return branch(x < _LARGE, small, lambda: k.fma(x - 0.5, log(x) - 1, _HALF_LOG_TAU - 0.5 + _stirling_tail(x)))
 
 
-def lgamma(x: Any) -> Any:
+def lgamma(x: Value) -> Value:
     result = k.var(_lgamma_of_positive(abs(x)))
     with k.when(x < -(2.0**-60)):
         result.value = -log(abs(x * sincospi(x)[0]) * (1 / math.pi)) - result.value
     return k.where(k.isinf(x) | ((x <= 0) & is_whole(x)), INF, result.value)
 
 
-def digamma(x: Any) -> Any:
+def digamma(x: Value) -> Value:
     y, total = k.where(x < 0, 1 - x, x), like(x, 0)
     near = y < _LARGE
     for i in reversed(range(_LARGE)):
@@ -71,7 +72,7 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617
 _EULER_MACLAURIN = [b / math.factorial(2 * j) for j, b in enumerate(_BERNOULLI, 1)]
 
 
-def _zeta_of_positive(s: Any, q: Any) -> Any:
+def _zeta_of_positive(s: Value, q: Value) -> Value:
     total, terms = k.var(like(s, 0)), pick(s, 8, 14)
     last = k.var(like(s, 0))
     with k.loop(terms + 1) as i:
@@ -83,7 +84,7 @@ def _zeta_of_positive(s: Any, q: Any) -> Any:
     return total.value + k.where(last.value == 0, 0.0, last.value * (divide(w, s - 1) + 0.5 + tail * s / w))
 
 
-def zeta(s: Any, q: Any) -> Any:
+def zeta(s: Number, q: Value) -> Value:
     """Hurwitz's: the sum of (q + i) ** -s."""
     s = like(q, s)
     part = q - floats.floor(q)
@@ -93,15 +94,15 @@ def zeta(s: Any, q: Any) -> Any:
     return cases(s == 1, INF, s < 1, NAN, (q <= 0) & is_whole(q), INF, (q < 0) & ~is_whole(s), NAN, result.value)
 
 
-def polygamma(n: int, x: Any) -> Any:
+def polygamma(n: int, x: Value) -> Value:
     factorial = float(math.factorial(n)) if n <= 170 else INF
     return (-1) ** (n + 1) * factorial * zeta(n + 1, x) if n else digamma(x)
 
 
-def log_poisson(n: Any, rate: Any) -> Any:
+def log_poisson(n: Value, rate: Value) -> Value:
     """log(rate**n exp(-rate) / n!), without the cancellation of its large terms."""
 
-    def large() -> Any:
+    def large() -> Value:
         gap = rate - n
         deviance = k.where(abs(gap) < 0.29 * n, n * log1p_bend(divide(gap, n)), n * log(divide(rate, n)) - gap)
         return deviance - 0.5 * log(n) - _HALF_LOG_TAU - _stirling_tail(n)
@@ -109,7 +110,7 @@ def log_poisson(n: Any, rate: Any) -> Any:
     return branch(n < _LARGE, lambda: n * log(rate) - rate - _lgamma_of_positive(n + 1), large)
 
 
-def _tail_integral(width: Any, integrand: Callable[[Any], tuple[Any, Any]]) -> Any:
+def _tail_integral(width: Value, integrand: Callable[[Value], tuple[Value, Number]]) -> Value:
     """The integral of exp(f(s)) g(s) over s > 0, where `integrand` gives both, and f falls on the scale of `width`.
 
     With s = exp(t - exp(-t)) the terms die off so fast at both ends that their plain sum is right to the last digit.
@@ -125,18 +126,21 @@ def _tail_integral(width: Any, integrand: Callable[[Any], tuple[Any, Any]]) -> A
     return total.value * step
 
 
-def _gamma_tail(a: Any, x: Any, factor: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """Whether x is in the upper tail, and the integral over that tail, in log(t / x), of the density over that at x."""
+def _gamma_tail(a: Value, x: Value, factor: Callable[[Value], Number]) -> tuple[Value, Value]:
+    """Whether x is in the gamma distribution's upper tail, and an integral over the tail that it is in.
+
+    The variable is s = log(t / x), and the integrand is `factor(s)` times the density at t relative to that at x.
+    """
     upper = x > k.greatest(a, 1.0)
 
-    def integrand(size: Any) -> tuple[Any, Any]:
+    def integrand(size: Value) -> tuple[Value, Number]:
         s = k.where(upper, size, -size)
         return k.where(size < 0.34, (a - x) * s - x * expm1_bend(s), a * s - x * expm1(s)), factor(s)
 
     return upper, _tail_integral(1 / (abs(a - x) + sqrt(x)), integrand)
 
 
-def _incomplete(a: Any, x: Any) -> tuple[Any, Any]:
+def _incomplete(a: Value, x: Value) -> State:
     upper, integral = _gamma_tail(a, x, lambda _: 1.0)
     tail = k.least(a * integral * exp(log_poisson(a, x)), 1.0)
     at_end, at_start = (a == 0) | k.isinf(x), (x == 0) | k.isinf(a)
@@ -145,28 +149,28 @@ def _incomplete(a: Any, x: Any) -> tuple[Any, Any]:
     return k.where(upper, (1 - tail, tail), (tail, 1 - tail))
 
 
-def igamma(a: Any, x: Any) -> Any:
+def igamma(a: Value, x: Value) -> Value:
     """The gamma distribution function."""
     return _incomplete(a, x)[0]
 
 
-def igammac(a: Any, x: Any) -> Any:
+def igammac(a: Value, x: Value) -> Value:
     return _incomplete(a, x)[1]
 
 
-def gamma_sample_slope(a: Any, x: Any) -> Any:
+def gamma_sample_slope(a: Value, x: Value) -> Value:
     """How a sample x of the gamma distribution moves with the shape a, at a fixed quantile."""
     score = log(x) - digamma(a)
     upper, integral = _gamma_tail(a, x, lambda s: s + score)
     return k.where(x == 0, 0.0, negated_if(~upper, x * integral))
 
 
-def beta_sample_slope(x: Any, a: Any, total: Any) -> Any:
+def beta_sample_slope(x: Value, a: Value, total: Value) -> Value:
     """The same for the beta distribution of a and total - a, over 1 - x. The integral is in the logit."""
     upper, score = x * total > a, log(x) + digamma(total) - digamma(a)
     fall, share = k.where(upper, (total - a, 1 - x), (a, x))
 
-    def integrand(s: Any) -> tuple[Any, Any]:
+    def integrand(s: Value) -> tuple[Value, Value]:
         shrunk = log1p(share * expm1(-s))
         return -fall * s - total * shrunk, score - shrunk - k.where(upper, 0.0, s)
 

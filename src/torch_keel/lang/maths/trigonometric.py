@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from fractions import Fraction
-from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.lang import Number, Size, State, Value
 from torch_keel.lang.maths import floats
 from torch_keel.lang.maths.division import divide, sqrt
 from torch_keel.lang.maths.fitting import Fit
@@ -26,7 +26,7 @@ def _half_pi() -> Fraction:
     return Fraction(total, 1 << _PLACES)
 
 
-def _window(x: Any, start: Any, count: int) -> list[Any]:
+def _window(x: Value, start: Value, count: int) -> list[Value]:
     """`count` words of the digits of 2/π, from bit `start` on, the lowest first."""
     steps = pick(x, 3, 6)
     total = min(2**steps + count, (_PLACES - 64) // 32)
@@ -39,7 +39,7 @@ def _window(x: Any, start: Any, count: int) -> list[Any]:
     return [(words[i] << shift) | (words[i + 1] >> 1 >> (31 - shift)) for i in reversed(range(count))]
 
 
-def _reduced_from_afar(x: Any) -> tuple[Any, Any]:
+def _reduced_from_afar(x: Value) -> tuple[Value, Value]:
     """Payne and Hanek's reduction: multiplies, as integers, by just those digits of 2/π that matter modulo 4."""
     places, count = digits(x) - 1, pick(x, 3, 6)
     bits = floats.magnitude_bits(x)
@@ -47,7 +47,7 @@ def _reduced_from_afar(x: Any) -> tuple[Any, Any]:
     window = _window(x, k.cast(bits >> places, k.i32) - bias(x) - places - 2 + _LEAD, count)
     product = [k.const(0, k.u64)] * count
     for i, limb in enumerate(pick(x, [whole], [whole & 0xFFFFFFFF, whole >> 32])):
-        carry = 0
+        carry: Size = 0
         for j in range(count - i):
             total = limb * k.cast(window[j], k.u64) + product[i + j] + carry
             product[i + j], carry = total & 0xFFFFFFFF, total >> 32
@@ -62,7 +62,7 @@ def _reduced_from_afar(x: Any) -> tuple[Any, Any]:
     return negated_if(x < 0, quadrant), k.where(k.isinf(x), NAN, r)
 
 
-def _reduced(x: Any) -> tuple[Any, Any]:
+def _reduced(x: Value) -> State:
     """n and r, such that x = n π/2 + r and |r| is at most about π/4."""
     whole, n = floats.nearest(x * (2 / math.pi))
     r = x
@@ -75,7 +75,7 @@ def _reduced(x: Any) -> tuple[Any, Any]:
     return result.value
 
 
-def _turned(n: Any, r: Any) -> tuple[Any, Any]:
+def _turned(n: Value, r: Value) -> tuple[Value, Value]:
     """The sine and cosine of n π/2 + r."""
     square = r * r
     taylor = [(-1) ** (i // 2) / math.factorial(i) for i in range(pick(r, 11, 18))]
@@ -85,12 +85,12 @@ def _turned(n: Any, r: Any) -> tuple[Any, Any]:
     return negated_if((n & 2) == 2, sine), negated_if((n & 2) == 2, cosine)
 
 
-def sincos(x: Any) -> tuple[Any, Any]:
+def sincos(x: Value) -> tuple[Value, Value]:
     sine, cosine = _turned(*_reduced(x))
     return k.where(x == 0, x, sine), cosine
 
 
-def sincospi(x: Any) -> tuple[Any, Any]:
+def sincospi(x: Value) -> tuple[Value, Value]:
     """The sine and cosine of πx."""
     with k.exact():
         x = x - 2 * k.native("round", x * 0.5)
@@ -99,22 +99,22 @@ def sincospi(x: Any) -> tuple[Any, Any]:
     return _turned(n, r)
 
 
-def sin(x: Any) -> Any:
+def sin(x: Value) -> Value:
     return sincos(x)[0]
 
 
-def cos(x: Any) -> Any:
+def cos(x: Value) -> Value:
     return sincos(x)[1]
 
 
-def tan(x: Any) -> Any:
+def tan(x: Value) -> Value:
     return divide(*sincos(x))
 
 
 _atan_tail = Fit(lambda mp, s: (mp.atan(mp.sqrt(s)) / mp.sqrt(s) - 1) / s, 0, 1)
 
 
-def atan2(y: Any, x: Any) -> Any:
+def atan2(y: Value, x: Number) -> Value:
     x = like(y, x)
     steep = abs(y) > abs(x)
     small, large = k.where(steep, (abs(x), abs(y)), (abs(y), abs(x)))
@@ -124,13 +124,13 @@ def atan2(y: Any, x: Any) -> Any:
     return k.where(k.isnan(x) | k.isnan(y), NAN, k.copysign(k.where(k.signbit(x), math.pi - angle, angle), y))
 
 
-def atan(x: Any) -> Any:
+def atan(x: Value) -> Value:
     return atan2(x, 1.0)
 
 
-def asin(x: Any) -> Any:
+def asin(x: Value) -> Value:
     return atan2(x, sqrt((1 - x) * (1 + x)))
 
 
-def acos(x: Any) -> Any:
+def acos(x: Value) -> Value:
     return atan2(sqrt((1 - x) * (1 + x)), x)

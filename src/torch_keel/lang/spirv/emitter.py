@@ -57,6 +57,8 @@ def to_spirv(function: ir.Function, target: Target) -> bytes:
 
 
 class _Emitter:
+    """Writes one function's module. An op that is in none of the tables above has a method, `on_` and its name."""
+
     def __init__(self, function: ir.Function, target: Target) -> None:
         self.function, self.target = function, target
         self.module = m = Module()

@@ -20,9 +20,11 @@ def string(text: str) -> list[int]:
 
 
 class Module:
+    """Gathers instructions by section, and declares each type, constant and capability once."""
+
     def __init__(self) -> None:
         self._sections: dict[str, list[int]] = {name: [] for name in _SECTIONS}
-        self._declared: dict[Any, int] = {}
+        self._declared: dict[object, int] = {}
         self._last_id = 0
 
     def new_id(self) -> int:

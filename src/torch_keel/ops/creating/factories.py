@@ -111,7 +111,7 @@ def _triangle_indices(
     if min(rows, columns) < 0:
         raise RuntimeError(f"{plan.name}: row and col must be non-negative, got {rows} and {columns}")
     triangle = Triangle.of(rows, columns, diagonal, upper=upper)
-    out = plan.empty((2, triangle.size), element_of(dtype or torch.int64))
+    out = plan.empty((2, k.as_int(triangle.size)), element_of(dtype or torch.int64))
     generate(plan, _place, [out.select(0, 0), out.select(0, 1)], triangle, cost=60)
     return out
 

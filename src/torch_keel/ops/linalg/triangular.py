@@ -14,7 +14,6 @@ from torch_keel.kernels.general.elementwise import copy, generate
 from torch_keel.kernels.linalg import cholesky, triangular
 from torch_keel.kernels.linalg.diagonals import first_failure
 from torch_keel.kernels.linalg.matrices import column_major, count_of, identity
-from torch_keel.kernels.linalg.numbers import real
 from torch_keel.ops.linalg import checks
 from torch_keel.ops.linalg.lu import checked, new_info
 from torch_keel.plans.plan import Plan
@@ -77,7 +76,7 @@ def cholesky_solve(plan: Plan, b: View, factor: View, upper: bool = False) -> Vi
 def _hermitian_part(at: Any, a: Strided) -> Any:
     batch, i, j = at
     x = a.get(at) * 0.5 + k.conj(a.get((batch, j, i))) * 0.5
-    return k.where(i == j, real(x), x)
+    return k.where(i == j, x.real, x)
 
 
 def _plan_inverse(plan: Plan, factor: View, upper: bool) -> tuple[View, View]:

@@ -33,7 +33,8 @@ def flip(plan: Plan, x: View, dims: Sequence[int]) -> View:
     start = sum((x.shape[axis] - 1) * x.strides[axis] for axis in axes)
     steps = [-x.strides[axis] if axis in axes else x.strides[axis] for axis in out.order]
     shape, (strides,) = merged([x.shape[axis] for axis in out.order], steps)
-    generate_runs(plan, _flipped, movable(out.permute(out.order).view(*shape)), Strided(movable(x), strides), start)
+    source = Strided(k.passed(movable(x)), strides)
+    generate_runs(plan, _flipped, movable(out.permute(out.order).view(*shape)), source, start)
     return out
 
 

@@ -36,7 +36,8 @@ def _regions(plan: Plan, x: View, rois: View, scale: float, bins: Any, ratio: in
         raise RuntimeError(f"{plan.name}: expected [batch, channel, height, width] with some pixels: {list(x.shape)}")
     type_ = x.element.type
     rois = contiguous(plan, rois, k.holder(type_))
-    return kernels.Regions(Strided.of(rois), k.Scalar(scale, type_), (x.shape[0], *x.shape[2:]), bins, ratio, aligned)
+    images = (x.shape[0], *x.shape[2:])
+    return kernels.Regions(Strided.of(rois), k.passed(k.Scalar(scale, type_)), images, bins, ratio, aligned)
 
 
 def _plan_align(plan: Plan, x: View, samples: int, rois: View, scale: float, bins: Any, *options: Any) -> View:

@@ -86,7 +86,7 @@ def segment_reduce(
     if not type_.is_float:
         raise NotImplementedError(f"segment_reduce() is not implemented for {data.element}")
     segments, reducer = _segments(plan, data, lengths, offsets, axis, not unsafe), reducer_for(_OPS[op], type_)
-    out = plan.empty((*data.shape[:axis], segments.total, *data.shape[axis + 1 :]), data.element)
+    out = plan.empty((*data.shape[:axis], k.as_int(segments.total), *data.shape[axis + 1 :]), data.element)
     extras = reducer, None if initial is None else k.Scalar(initial, type_), segments if op == "mean" else None
     items = Strided.of(_as_rows(plan, data, axis))
     reduce_segments(plan, reducer, [_as_rows(plan, out, axis)], segments, _item, _result, items, *extras)
@@ -143,7 +143,7 @@ def backward(
 ) -> View:
     axis, type_, out = wrap_axis(axis, data.ndim), data.element.type, plan.empty(data.shape, data.element)
     segments = _segments(plan, data, lengths, offsets, axis, False)
-    if not grad.shape == result.shape == (*data.shape[:axis], segments.total, *data.shape[axis + 1 :]):
+    if not grad.shape == result.shape == (*data.shape[:axis], k.as_int(segments.total), *data.shape[axis + 1 :]):
         raise RuntimeError(f"{plan.name}: a gradient of shape {list(grad.shape)} does not fit the segments")
     if not grad.numel:
         return fill(plan, out, 0)
@@ -158,6 +158,6 @@ def backward(
     counts = None if _OPS[op] == "sum" else per_segment(Sum(k.i64), _is_special)
     others = per_segment(reducer_for(op, type_), _unless_zero) if op == "prod" else None
     first = k.Scalar(1 if initial is None else initial, type_)
-    cost = 16 + 2 * bisect_cost(segments.total)
+    cost = 16 + 2 * bisect_cost(k.as_int(segments.total))
     generate(plan, _slope, [_as_rows(plan, out, axis)], Strided.of(grad), counts, others, first, *args, cost=cost)
     return out
