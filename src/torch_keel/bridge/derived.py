@@ -16,6 +16,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_keel.bridge import outputs, registry
+from torch_keel.bridge.arguments import by_name, device_of_tensors
 
 Kernel = Callable[..., Any]
 
@@ -92,6 +93,7 @@ def _on_a_copy(kernel: Kernel) -> Kernel:
 
 def _decomposed(op: OpOverload, decomposition: Kernel) -> Kernel:
     def run(*args: Any, **kwargs: Any) -> Any:
+        device_of_tensors(op.name(), by_name(op, args, kwargs))  # or some of its steps would run on the CPU
         active = _thread.__dict__.setdefault("active", [])
         results = NotImplemented
         if active.count(op) < _MOST_NESTING:
@@ -133,7 +135,9 @@ def route(op: OpOverload) -> Kernel | None:
 
     from torch._decomp import decomposition_table
 
-    return _decomposed(op, decomposition_table[op]) if op in decomposition_table else None
+    # PyTorch lists its decompositions of products for their overloads with `out_dtype` too, but they do not take it.
+    fits = op in decomposition_table and all(argument.name != "out_dtype" for argument in op._schema.arguments)
+    return _decomposed(op, decomposition_table[op]) if fits else None
 
 
 # PyTorch's own kernel for this wins over the catch-all, and would resize a tensor that is too small.

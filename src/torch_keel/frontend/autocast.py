@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from torch_keel.bridge.arguments import tensors_in
 from torch_keel.frontend import NAME, dispatcher
-from torch_keel.frontend.mirror import tensors_in
 
 LOWER_PRECISION = """
     _convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torch_keel.bridge.arguments import tensors_in
 from torch_keel.frontend import dispatcher
-from torch_keel.frontend.mirror import tensors_in
 
 # The c10d ops, grouped by what each does with the tensors in its first argument. Any other tensors are only read.
 READ_AND_WRITTEN = "allreduce_ allreduce_coalesced_ broadcast_ reduce_".split()

@@ -10,16 +10,15 @@ import torch
 from torch._ops import OpOverload
 
 from torch_keel.bridge import derived, generators, registry
+from torch_keel.bridge.arguments import by_name, device_of_tensors, tensors_in
 from torch_keel.frontend import NAME, names
 from torch_keel.frontend.loading import load_ops
-from torch_keel.frontend.mirror import ONLY_DENSE, Mirror, tensors_in
+from torch_keel.frontend.mirror import ONLY_DENSE, Mirror
 from torch_keel.settings import settings
 from torch_keel.warn import warn
 
-# Batch norm updates these in place, though its schemas do not say so.
-_SILENTLY_WRITTEN = {"running_mean", "running_var"}
-# CUDA takes these from the CPU too.
-_MAY_BE_ON_CPU = {"indices", "lengths", "input_lengths", "target_lengths", "batch_sizes"}
+# Arguments that are updated in place, though the schemas do not say so: batch norm's, and one of one op.
+_SILENTLY_WRITTEN = {"running_mean", "running_var", ("aten::_saturate_weight_to_fp16", "weight")}
 
 _counts: Counter[str] = Counter()
 _warned: set[str] = set()
@@ -52,7 +51,7 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
     """Runs the op on host copies of its tensors, keeping its in-place, ``out=`` and aliasing rules."""
     name = op.name()
     schema = {argument.name: argument for argument in op._schema.arguments}
-    values = dict(zip(schema, args)) | dict(kwargs)
+    values = by_name(op, args, kwargs)
     device = _common_device(name, values)
     if op.is_view:
         raise NotImplementedError(f"{name}: {reason}, and a view cannot come from the CPU fallback.")
@@ -61,7 +60,7 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
     _permit(name, reason)
 
     outs = [key for key in values if schema[key].is_out]
-    written = [key for key in values if schema[key].is_write or key in _SILENTLY_WRITTEN]
+    written = [key for key in values if schema[key].is_write or _SILENTLY_WRITTEN & {key, (name, key)}]
     with torch._C._AutoDispatchBelowADInplaceOrView(), torch._C._DisableAutocast():
         mirror = Mirror(
             read=tensors_in([value for key, value in values.items() if key not in outs]),
@@ -76,22 +75,8 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
 
 
 def _common_device(name: str, values: Mapping[str, Any]) -> torch.device:
-    found = {
-        tensor.device: None
-        for key, value in values.items()
-        for tensor in tensors_in(value)
-        if not (tensor.is_cpu and (tensor.dim() == 0 or key in _MAY_BE_ON_CPU))
-    }
-    if len(found) > 1:
-        first, second, *_ = found
-        raise RuntimeError(
-            f"{name}: Expected all tensors to be on the same device, but found at least two devices, "
-            f"{first} and {second}! Move one of them with .to()."
-        )
-    device = values.get("device")
-    if not isinstance(device, torch.device):
-        device = next(iter(found), torch.device(NAME))
-    return names.resolve(device)
+    found, asked = device_of_tensors(name, values), values.get("device")
+    return names.resolve(asked if isinstance(asked, torch.device) else found or torch.device(NAME))
 
 
 def _permit(name: str, reason: str) -> None:

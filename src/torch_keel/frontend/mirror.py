@@ -15,12 +15,6 @@ ONLY_DENSE = (
 _WIDEST_ITEM = 16  # bytes in a complex128: a copy that starts at a multiple of this suits a view of any dtype
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, torch.Tensor) else []
-
-
 def _view(block: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
     offset = like.storage_offset() - start // like.itemsize if like.numel() else 0
     view = block.new_empty(0, dtype=like.dtype).set_(block.untyped_storage(), offset, like.shape, like.stride())

@@ -13,10 +13,10 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 
 from torch_keel.bridge import registry
+from torch_keel.bridge.arguments import tensors_in
 from torch_keel.frontend import NAME, fallback, names
 from torch_keel.frontend.cuda import refusals
 from torch_keel.frontend.loading import load_ops
-from torch_keel.frontend.mirror import tensors_in
 
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)  # type: ignore[attr-defined]
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from torch_keel.bridge.arguments import tensors_in
 from torch_keel.frontend import NAME, names
 from torch_keel.frontend.import_hook import when_imported
-from torch_keel.frontend.mirror import tensors_in
 from torch_keel.frontend.wrapping import around, loaded_modules
 
 Images = torch.Tensor | list[torch.Tensor]

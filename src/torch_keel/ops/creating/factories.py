@@ -75,7 +75,7 @@ def logspace(start: Any, end: Any, count: int, base: float = 10.0, *, out: Tenso
     return _space("logspace", out, start, end, count, base)
 
 
-@direct("range.out")
+@direct("range.out", "range.out_")
 def closed_range(start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Tensor:
     if not step or (end - start) * step < 0:
         raise RuntimeError(f"range: a step of {step} does not lead from {start} to {end}")

@@ -99,10 +99,8 @@ def _on_padded(cell: Cell, formula: Callable[..., Any], x: Tensor, *args: Any) -
 
 
 def _on_packed(cell: Cell, formula: Callable[..., Any], x: Tensor, batch_sizes: Tensor, *args: Any) -> Any:
-    stack, listed = (
-        _Stack(cell, *args),
-        batch_sizes.is_cpu and batch_sizes.dim() == 1 and tensors.are_plain(batch_sizes),
-    )
+    batch_sizes = batch_sizes.cpu()  # PyTorch's version would read them through their pointer
+    stack, listed = _Stack(cell, *args), batch_sizes.dim() == 1 and tensors.are_plain(batch_sizes)
     sizes = batch_sizes.tolist() if listed and x.dim() == 2 else []
     usual = len(sizes) >= _FEWEST_STEPS and sizes == sorted(sizes, reverse=True) and sum(sizes) == len(x)
     # A ReLU's state could overflow in the padding, and spoil the gradients.
