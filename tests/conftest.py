@@ -14,7 +14,9 @@ import torch
 
 import harness
 import torch_keel  # noqa: F401
+from torch_keel.bridge.planning import forget_plans
 from torch_keel.plans import programs
+from torch_keel.plans.plan import Plan
 from torch_keel.runtime import devices
 from torch_keel.settings import settings
 
@@ -50,3 +52,18 @@ def seeded_and_validated():
             warnings.warn("spirv-val is too old to validate cooperative matrices: skipped", stacklevel=1)
         else:
             assert not done.returncode, f"{program.name}: {done.stderr.decode()}"
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The work of each launch that is planned, in loads and multiplications. Planning stops if they are too many."""
+    planned, launch = [], Plan.launch
+
+    def counted(plan, kernel, groups, size, *args, cost=1, **options):
+        planned.append(groups * size * cost)
+        assert len(planned) <= 100 and sum(planned) <= 1e9, f"{len(planned)} launches, of {sum(planned):.0e} in all"
+        launch(plan, kernel, groups, size, *args, cost=cost, **options)
+
+    forget_plans()
+    monkeypatch.setattr(Plan, "launch", counted)
+    return planned

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch_keel import lang as k
 from torch_keel.kernels.gemm.matmul import matmul
 from torch_keel.kernels.general.coordinates import Divisors, divisors, dot, unravel
-from torch_keel.kernels.general.elementwise import elementwise, for_each, generate
+from torch_keel.kernels.general.elementwise import copy, elementwise, for_each, generate
 from torch_keel.lang import Buffer, Number, Size, Sizes, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import Shape, View, dense_strides, merged
@@ -86,6 +86,16 @@ def column_major(plan: Plan, shape: Shape, element: k.Element) -> View:
     """New matrices in LAPACK's layout, which PyTorch gives its results."""
     last = len(shape) - 1
     return plan.empty(shape, element, dense_strides(shape, [*range(last - 1), last, last - 1]))
+
+
+def stored(plan: Plan, view: View) -> View:
+    """The view, or a copy if a matrix's elements share memory, as an expanded one's do.
+
+    A solve has launches for every panel. With the copy, a matrix too large to exist is refused before they are made.
+    """
+    one = view.restride(view.shape[-2:], view.strides[-2:])
+    is_stored = one.span >= one.numel * view.element.size
+    return view if is_stored else copy(plan, column_major(plan, view.shape, view.element), view)
 
 
 def conjugated(plan: Plan, view: View) -> View:

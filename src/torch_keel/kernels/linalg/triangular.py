@@ -80,6 +80,8 @@ def interchange(
 ) -> None:
     """Swaps each row i with row `pivots[i] - 1 - first` in turn, but for a range of columns to `skip`."""
     (rows, columns), length = a.shape[-2:], pivots.shape[-1]
+    if not a.numel:
+        return
     gap = skip[0], skip[1] - skip[0]
     starts = range(0, length, k.PASS_STEPS)
     for start in reversed(starts) if backwards else starts:

@@ -49,6 +49,7 @@ def _plan_series(plan: Plan, a: View) -> tuple[View, View, View]:
     """The exponential of each matrix once it is halved enough, how often that was, and the most often."""
     count, n, part = count_of(a), a.shape[-1], a.element.type.real
     a = reshaped(plan, a, count, n, n)
+    *powers, total, spare = (plan.empty(a.shape, k.holder(a.element.type)) for _ in range(6))
     sums, norms = plan.empty((count, n), k.holder(part)), plan.empty((count, 1, 1), k.holder(part))
     halvings, most = plan.empty(norms.shape, k.int32), plan.empty((), k.int32)
     reduce(plan, Sum(part), [sums], [a], [1], prepare=maths.absolute)
@@ -56,7 +57,6 @@ def _plan_series(plan: Plan, a: View) -> tuple[View, View, View]:
     elementwise(plan, _halvings, [halvings], [norms], cost=40)
     reduce(plan, Extreme(k.i32, True), [most], [halvings], [0, 1, 2])
 
-    *powers, total, spare = (plan.empty(a.shape, k.holder(a.element.type)) for _ in range(6))
     elementwise(plan, _halved, [powers[0]], [a, halvings, norms], cost=40)
     for lower, higher in zip(powers, powers[1:]):
         matmul(plan, higher, lower, powers[0])

@@ -17,7 +17,7 @@ from torch_keel.bridge.planning import operation, planned
 from torch_keel.bridge.registry import direct
 from torch_keel.kernels.general.elementwise import copy
 from torch_keel.kernels.linalg import diagonals, lu, matrices
-from torch_keel.kernels.linalg.matrices import column_major, conjugated, count_of, triangle
+from torch_keel.kernels.linalg.matrices import column_major, conjugated, count_of, stored, triangle
 from torch_keel.kernels.linalg.triangular import interchange
 from torch_keel.ops.linalg import checks
 from torch_keel.ops.linalg.checks import raise_for
@@ -140,35 +140,43 @@ def lu_solve(plan: Plan, factors: View, pivots: View, b: View, *, left: bool = T
     _check_pivots("linalg.lu_solve", factors, pivots)
     copy(plan, result, b)
     factors = conjugated(plan, factors) if adjoint else factors
+    factors = stored(plan, factors)
     lu.substitute(plan, factors, pivots, result if left else result.transpose(), left == adjoint, trusted=False)
     return result
 
 
-@planned("lu_unpack")
-def lu_unpack(
-    plan: Plan, factors: View, pivots: View, unpack_data: bool = True, unpack_pivots: bool = True, trusted: bool = False
-) -> tuple[View, ...]:
-    require(factors.ndim >= 2, f"torch.lu_unpack: Expected tensor with 2 or more dimensions. Got {list(factors.shape)}")
-    *batch, m, n = factors.shape
-    shapes = (m, m), (m, min(m, n)), (min(m, n), n)
-    p, lower, upper = (
-        plan.empty((*batch, *shape) if wanted else (0,), factors.element)
-        for shape, wanted in zip(shapes, (unpack_pivots, unpack_data, unpack_data))
-    )
-    if unpack_pivots:
-        _check_pivots("torch.lu_unpack", factors, pivots)
-        matrices.identity(plan, p.view(count_of(p), m, m))
+def _new_parts(plan: Plan, a: View, with_data: bool, with_pivots: bool) -> tuple[View, ...]:
+    """P, L and U. Those that are not wanted are empty."""
+    *batch, m, n = a.shape
+    shapes, wanted = ((m, m), (m, min(m, n)), (min(m, n), n)), (with_pivots, with_data, with_data)
+    return tuple(plan.empty((*batch, *shape) if want else (0,), a.element) for shape, want in zip(shapes, wanted))
+
+
+def _unpack(plan: Plan, parts: tuple[View, ...], factors: View, pivots: View, trusted: bool) -> tuple[View, ...]:
+    p, lower, upper = parts
+    if p.numel:
+        matrices.identity(plan, p.view(count_of(p), *p.shape[-2:]))
         interchange(plan, p, pivots, backwards=True, trusted=trusted)
-    if unpack_data:
+    if lower.numel:
         triangle(plan, lower, factors, upper=False, unit=True)
         triangle(plan, upper, factors, upper=True)
-    return p, lower, upper
+    return parts
+
+
+@planned("lu_unpack")
+def lu_unpack(
+    plan: Plan, factors: View, pivots: View, unpack_data: bool = True, unpack_pivots: bool = True
+) -> tuple[View, ...]:
+    require(factors.ndim >= 2, f"torch.lu_unpack: Expected tensor with 2 or more dimensions. Got {list(factors.shape)}")
+    if unpack_pivots:
+        _check_pivots("torch.lu_unpack", factors, pivots)
+    return _unpack(plan, _new_parts(plan, factors, unpack_data, unpack_pivots), factors, pivots, trusted=False)
 
 
 @planned("linalg_lu")
 def lu_in_parts(plan: Plan, a: View, *, pivot: bool = True) -> tuple[View, ...]:
     checks.matrix("linalg.lu", a)
-    return lu_unpack(plan, *lu.factor(plan, a, pivoting=pivot), unpack_pivots=pivot, trusted=True)
+    return _unpack(plan, _new_parts(plan, a, True, pivot), *lu.factor(plan, a, pivoting=pivot), trusted=True)
 
 
 def _determinant(plan: Plan, name: str, a: View, elements: list[k.Element]) -> tuple[View, ...]:

@@ -6,7 +6,7 @@ from torch_keel.bridge.checks import require
 from torch_keel.bridge.planning import planned
 from torch_keel.kernels.general.elementwise import copy, reshaped
 from torch_keel.kernels.linalg import householder
-from torch_keel.kernels.linalg.matrices import column_major, conjugated, count_of, identity, triangle
+from torch_keel.kernels.linalg.matrices import column_major, conjugated, count_of, identity, stored, triangle
 from torch_keel.ops.linalg import checks
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
@@ -22,8 +22,7 @@ def _multiply(plan: Plan, c: View, vectors: View, taus: View, adjoint: bool = Fa
     return c
 
 
-def _first_columns(plan: Plan, vectors: View, taus: View, columns: int) -> View:
-    q = column_major(plan, (*vectors.shape[:-1], columns), vectors.element)
+def _first_columns(plan: Plan, q: View, vectors: View, taus: View) -> View:
     identity(plan, flat(plan, q))
     return _multiply(plan, q, vectors, taus)
 
@@ -46,9 +45,12 @@ def qr(plan: Plan, a: View, mode: str = "reduced") -> tuple[View, View]:
     )
     *batch, m, n = a.shape
     inner = m if mode == "complete" else min(m, n)
+    q = plan.empty((0,), a.element) if mode == "r" else column_major(plan, (*batch, m, inner), a.element)
+    r = column_major(plan, (*batch, inner, n), a.element)
     factors, taus = geqrf(plan, a)
-    q = plan.empty((0,), a.element) if mode == "r" else _first_columns(plan, factors, taus, inner)
-    return q, triangle(plan, column_major(plan, (*batch, inner, n), a.element), factors, upper=True)
+    if mode != "r":
+        _first_columns(plan, q, factors, taus)
+    return q, triangle(plan, r, factors, upper=True)
 
 
 def _check_reflections(op: str, vectors: View, taus: View) -> None:
@@ -73,7 +75,7 @@ def householder_product(plan: Plan, vectors: View, taus: View) -> View:
     m, n = vectors.shape[-2:]
     require(m >= n, f"{op}: input.shape[-2] must be greater than or equal to input.shape[-1]")
     require(n >= taus.shape[-1], f"{op}: input.shape[-1] must be greater than or equal to tau.shape[-1]")
-    return _first_columns(plan, vectors, taus, n)
+    return _first_columns(plan, column_major(plan, vectors.shape, vectors.element), vectors, taus)
 
 
 @planned("ormqr")
@@ -91,7 +93,7 @@ def ormqr(plan: Plan, vectors: View, taus: View, other: View, left: bool = True,
         other.shape[:-2] == vectors.shape[:-2],
         f"{op}: Expected batch dimensions of other to be equal to input.shape[:-2], but got {list(other.shape[:-2])}",
     )
-    result = copy(plan, column_major(plan, other.shape, other.element), other)
+    result, vectors = copy(plan, column_major(plan, other.shape, other.element), other), stored(plan, vectors)
     if left:
         return _multiply(plan, result, vectors, taus, transpose)
     # C Q is the transpose of Q^T C^T, and Q^T is the adjoint of the conjugate reflections' product.

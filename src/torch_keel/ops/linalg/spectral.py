@@ -84,8 +84,10 @@ def eigh(a: Tensor, UPLO: str = "L", compute_v: bool = True) -> Any:
     return _finish_eigh(work, scales, a.shape, compute_v)
 
 
-def _plan_start_svd(plan: Plan, a: View, vectors: bool) -> tuple[View, ...]:
+def _plan_start_svd(plan: Plan, a: View, full: bool, vectors: bool) -> tuple[View, ...]:
     checks.matrix("linalg.svd", a)
+    if full and vectors:  # the larger side is made last, but if it cannot fit, say so before the sweeps
+        plan.trial().empty((*a.shape[:-2], *[max(a.shape[-2:])] * 2), a.element)
     return spectral.start_svd(plan, flat(plan, a.transpose() if a.shape[-2] < a.shape[-1] else a), vectors)
 
 
@@ -115,6 +117,6 @@ def svd(a: Tensor, full_matrices: bool = False, compute_uv: bool = True, *, driv
     """CUDA's drivers all name the same result, so any is taken."""
     known = driver in (None, "gesvd", "gesvdj", "gesvda")
     require(known, f"linalg.svd: unknown svd driver {driver}. Leave `driver` out")
-    parts = _start_svd(a, compute_uv)
+    parts = _start_svd(a, full_matrices, compute_uv)
     _rotate_one_side(parts[0])
     return _finish_svd(parts, a.shape, full_matrices, compute_uv)

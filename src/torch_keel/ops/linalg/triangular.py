@@ -13,7 +13,7 @@ from torch_keel.kernels.general.coordinates import Strided
 from torch_keel.kernels.general.elementwise import copy, generate
 from torch_keel.kernels.linalg import cholesky, triangular
 from torch_keel.kernels.linalg.diagonals import first_failure
-from torch_keel.kernels.linalg.matrices import column_major, count_of, identity
+from torch_keel.kernels.linalg.matrices import column_major, count_of, identity, stored
 from torch_keel.ops.linalg import checks
 from torch_keel.ops.linalg.lu import checked, new_info
 from torch_keel.plans.plan import Plan
@@ -22,7 +22,7 @@ from torch_keel.plans.view import View
 
 def _plan_solve(plan: Plan, a: View, b: View, upper: bool, left: bool, unit: bool) -> View:
     shape = checks.system("linalg.solve_triangular", a, b, left)
-    x, a = copy(plan, column_major(plan, shape, b.element), b), a.expand((*shape[:-2], *a.shape[-2:]))
+    x, a = copy(plan, column_major(plan, shape, b.element), b), stored(plan, a).expand((*shape[:-2], *a.shape[-2:]))
     if left:
         return triangular.solve_triangular(plan, a, x, upper, unit)
     triangular.solve_triangular(plan, a.transpose(), x.transpose(), not upper, unit)
@@ -70,7 +70,7 @@ def old_cholesky(a: Tensor, upper: bool = False) -> Tensor:
 @planned("cholesky_solve", "_cholesky_solve_helper")
 def cholesky_solve(plan: Plan, b: View, factor: View, upper: bool = False) -> View:
     x = column_major(plan, checks.system("cholesky_solve", factor, b), b.element)
-    return cholesky.substitute(plan, factor, copy(plan, x, b), upper)
+    return cholesky.substitute(plan, stored(plan, factor), copy(plan, x, b), upper)
 
 
 def _hermitian_part(at: Any, a: Strided) -> Any:
