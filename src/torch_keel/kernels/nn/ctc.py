@@ -20,9 +20,10 @@ class Batch(NamedTuple):
     log_probs: View  # [sample, time, class]
     labels: View  # [sample, state]
     lengths: View  # [sample, 2]: how many times, and how many states
+    longest: int  # no sample has more times
 
     def traced(self) -> _TracedBatch:
-        return _TracedBatch(*map(Strided.of, self))
+        return _TracedBatch(*map(Strided.of, (self.log_probs, self.labels, self.lengths)))
 
 
 class _TracedBatch(NamedTuple):
@@ -85,7 +86,7 @@ def log_paths(plan: Plan, views: Batch, backward: bool) -> View:
     size = plan.target.group_size(64 if states <= 64 else 256)
     rounds = ceil_div(states, size)
     chunk = max(k.PASS_STEPS // (8 * rounds), 1)
-    for first in range(0, times, chunk):
+    for first in range(0, min(times, views.longest), chunk):
         arguments = (Strided.of(paths), views.traced(), first, first + chunk)
         cost = min(chunk, times - first) * rounds * 100
         plan.launch(_advance, samples, size, *arguments, cost=cost, varies=True, backward=backward)

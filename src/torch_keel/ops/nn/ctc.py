@@ -12,16 +12,19 @@ from torch import Tensor
 from torch_keel.bridge.checks import expect_floats
 from torch_keel.bridge.planning import operation
 from torch_keel.bridge.registry import direct
+from torch_keel.kernels.general.coordinates import power_of_two
 from torch_keel.kernels.general.elementwise import contiguous
 from torch_keel.kernels.nn import ctc as kernels
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def _batch(plan: Plan, log_probs: View, targets: View, lengths: View, states: int, blank: int) -> kernels.Batch:
+def _batch(
+    plan: Plan, log_probs: View, targets: View, lengths: View, longest: int, states: int, blank: int
+) -> kernels.Batch:
     expect_floats("ctc_loss", log_probs)
     labels = kernels.labels_of(plan, contiguous(plan, targets), lengths, states, blank, log_probs.shape[2])
-    return kernels.Batch(log_probs.transpose(0, 1), labels, lengths)
+    return kernels.Batch(log_probs.transpose(0, 1), labels, lengths, longest)
 
 
 def _plan_forward(plan: Plan, log_probs: View, *rest: Any) -> tuple[View, View]:
@@ -39,8 +42,8 @@ def _plan_shares(plan: Plan, paths: View, loss: View, *rest: Any) -> tuple[View,
 _forward, _shares = operation(_plan_forward, "ctc_loss"), operation(_plan_shares, "ctc_loss_backward")
 
 
-def _lengths(log_probs: Tensor, targets: Tensor, times: Any, counts: Any, blank: int) -> tuple[Tensor, int]:
-    """Each sample's times, states and first target, on the device; and the most states."""
+def _lengths(log_probs: Tensor, targets: Tensor, times: Any, counts: Any, blank: int) -> tuple[Tensor, int, int]:
+    """Each sample's times, states and first target, on the device; a bound on the times; and the most states."""
     times, counts = (each.tolist() if isinstance(each, Tensor) else list(each) for each in (times, counts))
 
     def require(holds: bool, what: str) -> None:
@@ -62,7 +65,8 @@ def _lengths(log_probs: Tensor, targets: Tensor, times: Any, counts: Any, blank:
         require(len(targets) == samples and max(counts) <= targets.shape[1], f"the longest target is {max(counts)}")
         starts = [sample * targets.shape[1] for sample in range(samples)]
     rows = [(time, 2 * count + 1, start) for time, count, start in zip(times, counts, starts)]
-    return torch.tensor(rows, device="cpu").to(log_probs.device), 2 * max(counts) + 1
+    bound = min(longest, power_of_two(max(*times, 1024)))  # coarse, so that batches share their plans
+    return torch.tensor(rows, device="cpu").to(log_probs.device), bound, 2 * max(counts) + 1
 
 
 @direct("_ctc_loss", "_ctc_loss.Tensor")
@@ -82,8 +86,8 @@ def ctc_loss_backward(
     blank: int,
     zero_infinity: bool = False,
 ) -> Tensor:
-    lengths, states = _lengths(log_probs, targets, times, counts, blank)
-    shares, labels = _shares(paths, loss, log_probs, targets, lengths, states, blank)
+    lengths, *sizes = _lengths(log_probs, targets, times, counts, blank)
+    shares, labels = _shares(paths, loss, log_probs, targets, lengths, *sizes, blank)
     shares = shares.transpose(0, 1)
     slopes = log_probs.to(shares.dtype).exp().scatter_add_(2, labels.expand_as(shares), -shares)
     impossible = loss == math.inf
