@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from torch_keel import lang as k
-from torch_keel.kernels.convolution.window import Window
+from torch_keel.kernels.convolution.window import Cover, Window
 from torch_keel.kernels.gemm.matmul import scaled_sum
 from torch_keel.kernels.general.coordinates import Divisors, Strided, ceil_div, divisors, unravel
 from torch_keel.kernels.general.functions import Term
@@ -113,7 +113,7 @@ def forward(plan: Plan, y: View, x: View, weight: View, bias: View | None, windo
             [in_blocks(y, start, count, part)],
             k.Const(length) if length * part.size <= _MOST_UNROLLED else length,
             _forward_term,
-            *(Strided.of(x), Strided.of(weight), x.shape[3:], start, window, part),
+            *(Strided.of(x), Strided.of(weight), window.bounds(x.shape[3:]), start, window, part),
             finish=scaled_sum,
             finish_args=(None, bias and in_blocks(bias, start, count, part), None),
             cost=10 + 2 * part.size,
@@ -171,9 +171,25 @@ def weight_gradient(plan: Plan, weight: View, y: View, x: View, window: Window) 
         [target],
         math.prod(pixels),
         _weight_term,
-        *(Strided.of(y), Strided.of(x), divisors(pixels), x.shape[3:], rows, window, part),
+        *(Strided.of(y), Strided.of(x), divisors(pixels), window.bounds(x.shape[3:]), rows, window, part),
         adjacent=adjacent,
         cost=10 + 3 * part.size,
         together=1 + len(part.taps),
         order=None if adjacent else [*range(3, target.ndim), 0, 1, 2],  # channels are neighbours in the images
     )
+
+
+def _input_term(at: Values, position: Value, y: Strided, weight: Strided, cover: Cover) -> Term:
+    image, group, channel, *place = at
+    made, number = divmod(position, cover.size)
+    output, exists = cover.candidate(place, number)
+    tap, sees = cover.tap(place, output)
+    counts = exists & sees
+    return y.get([image, group, made, *output], counts) * weight.get([group, made, channel, *tap], counts), True
+
+
+def input_gradient(plan: Plan, x: View, y: View, weight: View, bias: View | None, window: Window) -> None:
+    """Each input gathers from the outputs that saw it. That is one launch, whatever the stride."""
+    cover = Cover.of(window, y.shape[3:])
+    arguments = (y.shape[2] * cover.size, _input_term, Strided.of(y), Strided.of(weight), cover)
+    fold(plan, Sum(x.element.type), [x], *arguments, finish=scaled_sum, finish_args=(None, bias, None), cost=30)

@@ -104,8 +104,9 @@ def _patches(x: View, outputs: tuple[int, ...], window: Window, pixels_are_outer
         *space[:-1],
         known(space[-1]),
     )
+    inputs = window.bounds(x.shape[3:])
     return Patches(
-        *(k.passed(x), strides, x.shape[3:], divisors((0, *outputs)), k.passed(k.Divisor(channels)) if last else None),
+        *(k.passed(x), strides, inputs, divisors((0, *outputs)), k.passed(k.Divisor(channels)) if last else None),
         *(window, pixels_are_outer, last == pixels_are_outer, k.Const(width if width >= 4 else 1)),
     )
 

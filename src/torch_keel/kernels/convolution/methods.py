@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from types import ModuleType
+from typing import NamedTuple
 
 from torch_keel.kernels.convolution import direct, implicit, winograd
 from torch_keel.kernels.convolution.window import Window
@@ -16,6 +17,8 @@ from torch_keel.plans.view import View
 _THIN = 4  # output channels in a group
 _FEW_CHANNELS = 32  # below this, Winograd's transforms cost more than it saves, and it is not tried
 _BALANCE = 24  # multiplications that a GPU does in the time that it moves one float
+_MANY_PHASES = 64
+_WORTH_A_LAUNCH = 2**24  # multiplications
 
 
 def _methods(plan: Plan, y: View, x: View, window: Window) -> list[ModuleType]:
@@ -42,10 +45,14 @@ def _run(plan: Plan, name: str, y: View, x: View, window: Window, *args: object)
     plan.choose(key, (y.numel,), list(methods), build)
 
 
+def _only_bias(plan: Plan, out: View, bias: View | None) -> View:
+    return copy(plan, out, bias) if bias else fill(plan, out, 0)
+
+
 def forward(plan: Plan, y: View, x: View, weight: View, bias: View | None, window: Window) -> None:
     """The bias is broadcast to y."""
     if not x.numel or not weight.numel:
-        copy(plan, y, bias) if bias else fill(plan, y, 0)
+        _only_bias(plan, y, bias)
     elif y.numel:
         _run(plan, "forward", y, x, window, y, x, weight, bias)
 
@@ -57,24 +64,49 @@ def weight_gradient(plan: Plan, weight: View, y: View, x: View, window: Window) 
         _run(plan, "weight_gradient", y, x, window, weight, y, x)
 
 
+class _Phase(NamedTuple):
+    """Along one axis, the inputs that are alike modulo the stride, and the convolution that gives their gradient."""
+
+    first_input: int
+    first_tap: int
+    taps: int
+    padding: int
+    dilation: int
+
+
+def _phases(size: int, taps: int, stride: int, padding: int, dilation: int) -> list[_Phase]:
+    """Only those that some tap meets. Taps that are a `period` apart meet the same one."""
+    common, found = math.gcd(stride, dilation), []
+    period = stride // common
+    for tap in range(min(taps, period)):
+        (shift, first), count = divmod(tap * dilation - padding, stride), ceil_div(taps - tap, period)
+        if first < size:
+            found.append(_Phase(first, tap, count, shift, -dilation // common if count > 1 else 1))
+    return sorted(found)
+
+
 def input_gradient(plan: Plan, x: View, y: View, weight: View, bias: View | None, window: Window) -> None:
     """Inputs that are alike modulo the stride meet the same taps, so no product is wasted on a gap."""
-    if y.numel and y.shape[2] > _THIN and window.tiles(x.shape[3:], y.shape[3:]):
+    if not (x.numel and y.numel):
+        _only_bias(plan, x, bias)
+        return
+    if y.shape[2] > _THIN and window.tiles(x.shape[3:], y.shape[3:]):
         implicit.scatter_patches(plan, x, y, weight, bias, window)
         return
-    if y.numel and y.shape[2] > _THIN:
+    periods = [stride // math.gcd(stride, dilation) for stride, dilation in zip(window.stride, window.dilation)]
+    launches, work = math.prod(map(min, periods, window.taps)), y.numel * x.shape[2] * window.size
+    if launches > max(_MANY_PHASES, work // _WORTH_A_LAUNCH):
+        direct.input_gradient(plan, x, y, weight, bias, window)
+        return
+    axes = list(map(_phases, x.shape[3:], window.taps, window.stride, window.padding, window.dilation))
+    if any(len(phases) < min(size, stride) for phases, size, stride in zip(axes, x.shape[3:], window.stride)):
+        _only_bias(plan, x, bias)  # for the inputs that no tap meets
+    if y.shape[2] > _THIN:
         y = implicit.arranged(plan, y, window)  # once for all phases
-    for phases in itertools.product(*(range(min(pair)) for pair in zip(window.stride, x.shape[3:]))):
-        part, taps, paddings, dilations = x, weight.transpose(1, 2), [], []
-        for axis, (phase, size, stride, padding, dilation) in enumerate(
-            zip(phases, window.taps, window.stride, window.padding, window.dilation), 3
-        ):
-            met = [t for t in range(size) if (phase + padding - t * dilation) % stride == 0]
-            first, common = met[0] if met else 0, math.gcd(stride, dilation)
-            part = part.narrow(axis, phase, ceil_div(x.shape[axis] - phase, stride), stride)
-            taps = taps.narrow(axis, first, len(met), stride // common)
-            paddings.append((first * dilation - phase - padding) // stride)
-            dilations.append(-dilation // common if len(met) > 1 else 1)
-        forward(
-            plan, part, y, taps, bias, Window(taps.shape[3:], (1,) * len(phases), tuple(paddings), tuple(dilations))
-        )
+    for phases in itertools.product(*axes):
+        part, taps = x, weight.transpose(1, 2)
+        for axis, (phase, stride, period) in enumerate(zip(phases, window.stride, periods), 3):
+            part = part.narrow(axis, phase.first_input, ceil_div(x.shape[axis] - phase.first_input, stride), stride)
+            taps = taps.narrow(axis, phase.first_tap, phase.taps, period)
+        *_, paddings, dilations = zip(*phases)
+        forward(plan, part, y, taps, bias, Window(taps.shape[3:], (1,) * len(phases), paddings, dilations))

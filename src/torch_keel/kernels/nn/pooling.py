@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.convolution.window import Window, within
+from torch_keel.kernels.convolution.window import Cover, Window
 from torch_keel.kernels.general.coordinates import Divisors, Strided, ceil_div, divisors, unravel
 from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold
 from torch_keel.kernels.general.reducers import ArgExtreme, Sum
-from torch_keel.lang import Condition, QuickDivisor, Size, State, Value, Values
+from torch_keel.lang import Condition, QuickDivisor, Size, Sizes, State, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, positions
 
@@ -30,7 +30,7 @@ class Winner(ArgExtreme):
     def combine(self, a: State, b: State) -> State:
         (x, i), (y, j) = a, b
         earlier = i < j
-        return tuple(k.where(k.where(k.isnan(x), ~(k.isnan(y) & earlier), (x > y) | ((x == y) & earlier)), a, b))
+        return k.where(k.where(k.isnan(x), ~(k.isnan(y) & earlier), (x > y) | ((x == y) & earlier)), a, b)
 
 
 def _flat(at: Values, sizes: Values) -> Value:
@@ -51,48 +51,36 @@ def _candidate(at: Values, number: Size, x: Strided, sizes: Values, window: Wind
 
 
 def max_pool(plan: Plan, y: View, indices: View, x: View, window: Window) -> None:
-    arguments = (Strided.of(x), x.shape[-len(window.taps) :], window)
+    sizes = x.shape[-len(window.taps) :]
+    window = window.trimmed(sizes, y.shape[-len(sizes) :])
+    arguments = (Strided.of(x), sizes, window)
     fold(plan, Winner(x.element.type), [y, indices], k.Const(window.size), _candidate, *arguments)
 
 
-def _covers(window: Window) -> list[int]:
-    """On each axis, the most windows that reach over one input."""
-    return [reach // stride + 1 for reach, stride in zip(window.reach([t - 1 for t in window.taps]), window.stride)]
-
-
-def _cover(inputs: Values, number: Size, outputs: Values, window: Window) -> tuple[list[Value], Condition]:
-    """One of the windows that may reach over an input, and whether it exists."""
-    steps, found = unravel(number, _covers(window)[1:]), []
-    exists: Condition = True
-    for position, back, stride, padding, size in zip(inputs, steps, window.stride, window.padding, outputs):
-        found.append((position + padding) // stride - back)
-        exists = within(found[-1], size) & exists
-    return found, exists
-
-
-def _if_chosen(
-    at: Values, number: Size, grad: Strided, indices: Strided, sizes: Values, outputs: Values, window: Window
-) -> Term:
+def _if_chosen(at: Values, number: Size, grad: Strided, indices: Strided, sizes: Values, cover: Cover) -> Term:
     plane, mine = _split(at, sizes)
-    found, exists = _cover(mine, number, outputs, window)
+    found, exists = cover.candidate(mine, number)
     chosen = indices.get([*plane, *found], exists) == k.cast(_flat(mine, sizes), k.i64)
     return grad.get([*plane, *found], exists), chosen
 
 
 def max_pool_gradient(plan: Plan, out: View, grad: View, indices: View, window: Window) -> None:
     axes = len(window.taps)
-    arguments = (Strided.of(grad), Strided.of(indices), out.shape[-axes:], grad.shape[-axes:], window)
-    fold(plan, Sum(grad.element.type), [out], k.Const(math.prod(_covers(window))), _if_chosen, *arguments)
+    cover = Cover.of(window, grad.shape[-axes:])
+    arguments = (Strided.of(grad), Strided.of(indices), out.shape[-axes:], cover)
+    fold(plan, Sum(grad.element.type), [out], k.Const(cover.size), _if_chosen, *arguments)
 
 
-def _divisor(output: Values, sizes: Values, window: Window, counting: Value | bool) -> Size:
+def _divisor(output: Sizes, sizes: Values, window: Window, counting: Value | bool) -> Size:
     """What a window's sum is divided by. `counting` is that number itself, or says whether padding is counted."""
     if not isinstance(counting, bool):
         return counting
+    type_ = k.i64 if window.size >= 2**30 else k.index_type()  # a window may be far larger than the input
     count: Size = 1
-    for start, taps, padding, size in zip(window.corner(output), window.taps, window.padding, sizes):
+    corner = window.corner([k.cast(p, type_) for p in output])
+    for start, taps, padding, size in zip(corner, window.taps, window.padding, sizes):
         margin = padding * counting
-        count = (k.least(start + taps, size + margin) - k.greatest(start, -margin)) * count
+        count = (k.least(start + taps, k.cast(size, type_) + margin) - k.greatest(start, -margin)) * count
     return count
 
 
@@ -118,24 +106,23 @@ def _average(
 def average_pool(plan: Plan, y: View, x: View, window: Window, counting: bool | int) -> None:
     sizes, outputs = x.shape[-len(window.taps) :], y.shape[-len(window.taps) :]
     finish = (positions(outputs), divisors(outputs), sizes, window, counting)
-    arguments = (k.Const(window.size), _summand, Strided.of(x), sizes, window)
+    summed = window.trimmed(sizes, outputs)
+    arguments = (k.Const(summed.size), _summand, Strided.of(x), sizes, summed)
     fold(plan, Sum(x.element.type), [y], *arguments, finish=_average, finish_args=finish)
 
 
-def _share(
-    at: Values, number: Size, grad: Strided, sizes: Values, outputs: Values, window: Window, counting: Value | bool
-) -> Term:
+def _share(at: Values, number: Size, grad: Strided, sizes: Values, cover: Cover, counting: Value | bool) -> Term:
     plane, mine = _split(at, sizes)
-    found, exists = _cover(mine, number, outputs, window)
-    for position, start, taps in zip(mine, window.corner(found), window.taps):
-        exists &= position < start + taps
-    return _divided(grad.get([*plane, *found], exists), _divisor(found, sizes, window, counting)), exists
+    found, exists = cover.candidate(mine, number)
+    exists &= cover.tap(mine, found)[1]
+    return _divided(grad.get([*plane, *found], exists), _divisor(found, sizes, cover.window, counting)), exists
 
 
 def average_pool_gradient(plan: Plan, out: View, grad: View, window: Window, counting: bool | int) -> None:
     axes = len(window.taps)
-    arguments = (Strided.of(grad), out.shape[-axes:], grad.shape[-axes:], window, counting)
-    fold(plan, Sum(grad.element.type), [out], k.Const(math.prod(_covers(window))), _share, *arguments)
+    cover = Cover.of(window, grad.shape[-axes:])
+    arguments = (Strided.of(grad), out.shape[-axes:], cover, counting)
+    fold(plan, Sum(grad.element.type), [out], k.Const(cover.size), _share, *arguments)
 
 
 class Bins(NamedTuple):

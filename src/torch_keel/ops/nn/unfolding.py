@@ -9,27 +9,28 @@ import torch
 
 from torch_keel.bridge.layouts import wrap_axis
 from torch_keel.bridge.planning import planned
+from torch_keel.kernels.convolution import Window
 from torch_keel.kernels.general.elementwise import reshaped
-from torch_keel.kernels.nn.unfolding import Sliding, fold_back, unfold
+from torch_keel.kernels.nn.unfolding import fold_back, unfold
 from torch_keel.ops.nn.images import batched, result_shape
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def _windows(image: View, columns: View, kernel: Any, dilation: Any, padding: Any, stride: Any) -> tuple[View, Any]:
-    axes = [Sliding(*each) for each in zip(stride, dilation, padding)]
+def _windows(image: View, columns: View, kernel: Any, dilation: Any, padding: Any, stride: Any) -> tuple[View, Window]:
     counts = [
-        (size + 2 * axis.padding - axis.dilation * (taps - 1) - 1) // axis.stride + 1
-        for size, taps, axis in zip(image.shape[-2:], kernel, axes)
+        (size + 2 * pad - gap * (taps - 1) - 1) // step + 1
+        for size, taps, step, pad, gap in zip(image.shape[-2:], kernel, stride, padding, dilation)
     ]
-    return batched(columns, 1).unflatten(2, counts).unflatten(1, (image.shape[-3], *kernel)), axes
+    window = Window(*map(tuple, (kernel, stride, padding, dilation)))
+    return batched(columns, 1).unflatten(2, counts).unflatten(1, (image.shape[-3], *kernel)), window
 
 
 @planned("im2col")
 def im2col(plan: Plan, x: View, *geometry: Any) -> View:
     out = plan.empty(result_shape(torch.ops.aten.im2col, x, 2, *geometry), x.element)
-    columns, axes = _windows(x, out, *geometry)
-    unfold(plan, columns, batched(x, 2), axes)
+    columns, window = _windows(x, out, *geometry)
+    unfold(plan, columns, batched(x, 2), window)
     return out
 
 
@@ -54,5 +55,5 @@ def unfold_backward(plan: Plan, grad: View, shape: list[int], dim: int, size: in
         raise RuntimeError(f"unfold_backward: {list(grad.shape)} is not the shape of windows of {size} over {shape}")
     # As images of one row's length by `inner`, with a window of one along the second axis.
     columns = reshaped(plan, grad, outer, 1, windows, inner, size, 1).permute((0, 1, 4, 5, 2, 3))
-    fold_back(plan, out.view(outer, 1, whole[axis], inner), columns, [Sliding(step, 1, 0), Sliding(1, 1, 0)])
+    fold_back(plan, out.view(outer, 1, whole[axis], inner), columns, Window((size, 1), (step, 1), (0, 0), (1, 1)))
     return out
