@@ -14,7 +14,7 @@ import torch
 
 import harness
 import torch_keel  # noqa: F401
-from torch_keel.bridge.planning import forget_plans
+from torch_keel.bridge.cache import forget_plans
 from torch_keel.plans import programs
 from torch_keel.plans.plan import Plan
 from torch_keel.runtime import devices

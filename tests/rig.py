@@ -121,6 +121,13 @@ class Rig:
         """Once all the calls so far have been performed."""
         return self.device.gate.ask("test", lambda connection: connection)
 
+    def count_slow_runs(self):
+        """A list that gets each routine that is recorded other than by its shortcut."""
+        routines, connection = [], self.connection
+        record = connection._record
+        connection._record = lambda run, storages: routines.append(run.routine) or record(run, storages)
+        return routines
+
     def allocate(self, nbytes):
         self.device.place(storage := Storage(_INDEX, nbytes))
         return storage

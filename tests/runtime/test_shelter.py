@@ -18,7 +18,7 @@ import torch
 
 from programs import python
 from rig import rig
-from torch_keel.bridge.planning import forget_plans
+from torch_keel.bridge.cache import forget_plans
 from torch_keel.runtime import shelter
 from torch_keel.runtime.errors import DeviceLostError
 

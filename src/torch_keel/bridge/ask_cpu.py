@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from torch_keel import lang as k
 from torch_keel.bridge.dtypes import DTYPES
+from torch_keel.lang.symbols import Symbol, through
 from torch_keel.plans.view import View
 
 
@@ -22,6 +25,8 @@ def _plainly() -> Iterator[None]:
 def _replaced(tree: Any, make: Callable[[View], torch.Tensor]) -> Any:
     if isinstance(tree, View):
         return make(tree)
+    if type(tree) is Symbol:
+        return tree.pin()
     if isinstance(tree, k.Late):
         # A number, or a 0-dim CPU tensor, whose dtype then counts in promotion.
         return torch.ones((), dtype=tree.kind, device="cpu") if isinstance(tree.kind, torch.dtype) else tree.kind(1)
@@ -40,10 +45,22 @@ def on_stand_ins(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return op(*_replaced(args, make), **_replaced(kwargs, make))
 
 
-def on_blanks(op: Callable[..., Any], *args: Any) -> Any:
-    """The op's results on CPU tensors of the views' own shapes, for its shapes and errors. Pass empty views."""
-    with _plainly():
-        return op(*_replaced(args, lambda view: torch.empty(view.shape, dtype=DTYPES[view.element], device="cpu")))
+def shape_on_blanks(op: Callable[..., Any], *args: Any) -> tuple[int, ...]:
+    """The shape of the op's first result on CPU tensors of the views' own shapes, or its error. Pass empty views.
+
+    A plan for a range of sizes asks again for each, so the sizes stay free.
+    """
+    dtypes = [DTYPES[arg.element] if isinstance(arg, View) else None for arg in args]
+    leaves, structure = tree_flatten([arg.shape if isinstance(arg, View) else arg for arg in args])
+
+    def ask(*values: Any) -> tuple[int, ...]:
+        given = zip(tree_unflatten(values, structure), dtypes)
+        with _plainly():
+            result = op(*[torch.empty(x, dtype=dtype, device="cpu") if dtype else x for x, dtype in given])
+        return tuple((result[0] if isinstance(result, tuple) else result).shape)
+
+    shape = through(ask, *leaves)
+    return tuple(through(itemgetter(axis), shape) for axis in range(through(len, shape)))
 
 
 def rehearse(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

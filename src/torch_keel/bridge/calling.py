@@ -1,19 +1,17 @@
-"""Writes the two functions on a hot op's path. The first reads a call's arguments, and the second makes its results."""
+"""Writes the two functions on a hot op's path: one reads a call's arguments, and one makes its results."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from torch_keel.bridge import tensors
-from torch_keel.bridge.dtypes import DTYPES
-from torch_keel.bridge.keys import LISTS, number_key, tensor_key
-from torch_keel.bridge.maker import maker
+from torch_keel.bridge.keys import LISTS, holds_flags, holds_sizes, number_key, tensor_key
+from torch_keel.bridge.maker import Make
+from torch_keel.lang.symbols import Sized, resolved
 from torch_keel.plans.codegen import Source
-from torch_keel.plans.view import View
 from torch_keel.runtime.calls import Run
 from torch_keel.runtime.device import Device
 from torch_keel.runtime.launch.routine import Routine
@@ -22,8 +20,9 @@ from torch_keel.runtime.storage.storage import Storage
 
 Key = tuple[object, ...]
 Reader = Callable[[Sequence[Any], dict[str, Any]], Any]  # takes a call's arguments, and gives the op's results
-# The same, given also the operands' storages and offsets, and the late numbers.
-Finisher = Callable[[Sequence[Any], dict[str, Any], Sequence[Storage], Sequence[int], Sequence[Any]], Any]
+# The same, given also the operands' storages and offsets, the late numbers, and what depends on the sizes.
+Finisher = Callable[[Sequence[Any], dict[str, Any], Sequence[Storage], Sequence[int], Sequence[Any], Any], Any]
+Entry = tuple[Finisher, tuple[Any, ...]]  # with those values, for one key
 
 _CONSTANTS = (type(None), str, torch.dtype, torch.layout, torch.memory_format, torch.device)
 
@@ -32,13 +31,14 @@ def write_reader(
     given: Mapping[int | str, Any],
     late: Collection[int | str],
     context: Sequence[Callable[[], object]],
-    finishers: Mapping[Key, Finisher],
+    entries: Mapping[Key, Entry],
+    find: Callable[[Key], Entry | None],
     in_place: bool,
     general: Reader,
 ) -> Reader:
     """For calls whose arguments have the same types as these, by position or name, it does what `general` does.
 
-    It hands over to that for anything unusual, and for a key that has no finisher.
+    It hands over to that for anything unusual, and for a key that neither `entries` nor `find` has.
     """
     source = Source()
     args, kwargs = source.name("args"), source.name("kwargs")
@@ -59,20 +59,27 @@ def write_reader(
                 numbers += [arg] * (place in late)
             elif kind is float:
                 key += (float, source.constant(repr)(arg))
-            elif kind in LISTS and place not in late and all(type(each) is int for each in example) and example:
+            elif kind in LISTS and holds_sizes(example, place in late):
                 key += (list, source.constant(tuple)(arg))
+            elif kind in LISTS and holds_flags(example, place in late):
+                key.append(source.constant(bytes)(arg))
             elif kind in _CONSTANTS:
                 key.append(arg)
             else:
                 return general
         if not storages:
             key.append(source.constant(tensors.index_of)(kwargs.get("device")))
-        finish = source.let(source.constant(finishers)[tuple(key)])
-    source.add("except KeyError: {} = None", finish)
+        whole = source.let(tuple(key))
+        entry = source.variable()
+        source.add("{} = {} or {}", entry, source.constant(entries.get)(whole), source.constant(find)(whole))
+    source.add("except KeyError: {} = None", entry)
     shared = " or {1} is {%d}" * (len(storages) - 1) % tuple(range(2, len(storages) + 1)) if in_place else ""
-    source.add(f"if {{0}} is None{shared}:", finish, *storages)
+    source.add(f"if {{0}} is None{shared}:", entry, *storages)
     source.add(" return {}", hand_over)
-    source.add("return {}", finish(args, kwargs, tuple(storages), tuple(offsets), tuple(numbers)))
+    source.add(
+        "return {}",
+        entry[source.name("0")](args, kwargs, tuple(storages), tuple(offsets), tuple(numbers), entry[source.name("1")]),
+    )
     return source.function("read", "args, kwargs")
 
 
@@ -82,36 +89,38 @@ class Given(NamedTuple):
     path: tuple[int | str, ...]
 
 
+class New(NamedTuple):
+    """A result in memory of its own."""
+
+    slot: int
+    make: Make
+    layout: Any
+
+
 def write_finisher(device: Device, routine: Routine, results: Any) -> Finisher:
-    """`results` is what the planner returned, with `Given` for its arguments."""
-    source, plan = Source(), routine.plan
-    given = [source.name(name) for name in ("args", "kwargs", "storages", "offsets", "numbers")]
-    args, kwargs, operands, offsets, numbers = given
-    made: list[Any] = [None] * len(plan.allocations)
+    """`results` is what the planner returned, with `Given` or `New` for each view, and `Sized` for each symbol."""
+    source, parameters = Source(), "args, kwargs, storages, offsets, numbers, sizes"
+    args, kwargs, operands, offsets, numbers, sizes = map(source.name, parameters.split(", "))
+    made: dict[int, Any] = dict.fromkeys(routine.allocations)
 
     def result(each: Any) -> Any:
         if isinstance(each, Given):
             first, *rest = each.path
             found = (kwargs if isinstance(first, str) else args)[first]
             return found[rest[0]] if rest else found
-        if isinstance(each, list | tuple):
-            return (list if isinstance(each, list) else tuple)(map(result, each))
-        if not isinstance(each, View):
-            return each
-        at, dtype = each.slot - plan.operands, DTYPES[each.element]
-        made[at] = source.let(source.constant(Storage)(device.index, plan.allocations[at]))
-        if each.span == plan.allocations[at]:
-            make = maker(each.shape, each.strides, dtype, device)
-        else:
-            offset = each.offset // each.element.size
-            make = partial(tensors.wrap, shape=each.shape, strides=each.strides, dtype=dtype, offset=offset)
-        return source.let(source.constant(make)(made[at]))
+        if isinstance(each, New):
+            nbytes = resolved(routine.allocations[each.slot], sizes)
+            made[each.slot] = source.let(source.constant(Storage)(device.index, nbytes))
+            layout = resolved(each.layout, sizes) if type(each.layout) is Sized else source.constant(each.layout)
+            return source.let(source.constant(each.make)(made[each.slot], layout))
+        return type(each)(map(result, each)) if type(each) in (list, tuple) else resolved(each, sizes)
 
     late = source.let(source.constant(routine.convert)(numbers)) if routine.conversions else ()
     # The tensors come first. If an exception lands before the run is posted, they die and nothing is left over.
     tensors_made = result(results)
-    storages = source.name(f"(*storages, {source.text(tuple(made))[1:]}") if made else operands
-    run = source.constant(tuple.__new__)(Run, (routine, storages, offsets, late, numbers))
-    source.add("{}", source.constant(device.gate.post)(run, routine.nbytes, source.constant(routine).seconds))
+    storages = source.name(f"(*storages, {source.text(tuple(made.values()))[1:]}") if made else operands
+    run = source.constant(tuple.__new__)(Run, (routine, storages, offsets, late, sizes, numbers))
+    nbytes = resolved(routine.nbytes, sizes)
+    source.add("{}", source.constant(device.gate.post)(run, nbytes, source.constant(routine).seconds))
     source.add("return {}", tensors_made)
-    return source.function("finish", "args, kwargs, storages, offsets, numbers")
+    return source.function("finish", parameters)

@@ -30,6 +30,11 @@ def expect_floats(name: str, *views: View | None) -> None:
         raise RuntimeError(f"{name}: expected tensors of one dtype, but got {', '.join(map(str, elements))}")
 
 
+def may_vary() -> bool:
+    """Whether an op may change its kernels, and so the order of its sums, while the program runs."""
+    return settings.autotune and not torch.are_deterministic_algorithms_enabled()
+
+
 def must_repeat() -> bool:
     """Whether results must be the same, bit for bit, in every run."""
     return settings.recover or torch.are_deterministic_algorithms_enabled()

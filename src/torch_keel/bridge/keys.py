@@ -5,7 +5,8 @@ A key is flat. The tuples in it hold sizes, strides and integer arguments; the r
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import repeat
 from operator import attrgetter, ne
 from typing import Any, NamedTuple
@@ -19,7 +20,49 @@ from torch_keel.runtime.storage.storage import Storage
 
 NUMBERS = (float, int, bool, complex)
 LISTS = (list, tuple, torch.Size)
+SIZES = frozenset((tuple, torch.Size))
+_MOST_SYMBOLS = 160  # tracing more takes long, and so many sizes seldom come again in the same relations
 _LONG_LIST = 32
+
+
+# One item for each capture under way, on any thread. A capture takes plans apart, so meanwhile every op keeps its plan,
+# has real sizes in it, and says so in its key.
+captures: list[None] = []
+
+
+@contextmanager
+def keeping_plans() -> Iterator[None]:
+    captures.append(None)
+    try:
+        yield
+    finally:
+        captures.pop()
+
+
+def family_of(key: Sequence[object]) -> tuple[object, ...]:
+    """All of a key but its sizes."""
+    return tuple([len(each) if type(each) in SIZES else each for each in key])  # type: ignore[arg-type]
+
+
+def is_captured(key: Sequence[object]) -> bool:
+    return bool(key[0])
+
+
+def sizes_in(key: Sequence[Any]) -> list[int]:
+    return [size for each in key if type(each) in SIZES for size in each]
+
+
+def can_be_symbolic(key: Sequence[Any]) -> bool:
+    sizes = sizes_in(key)
+    return 0 < len(sizes) <= _MOST_SYMBOLS and {int} == set(map(type, sizes)) and Layouts not in map(type, key)
+
+
+def holds_sizes(items: Sequence[object], late: bool) -> bool:
+    return bool(items) and not late and type(items[0]) is int
+
+
+def holds_flags(items: Sequence[object], late: bool) -> bool:
+    return bool(items) and not late and type(items[0]) is bool
 
 
 def misalignment(pointer: int) -> int:
@@ -43,7 +86,7 @@ def number_key(number: Any, kind: type, late: bool) -> tuple[object, ...]:
     return kind, number if kind is bool else repr(number)  # as numbers, NaN equals nothing and -0.0 equals 0.0
 
 
-class _Layouts(NamedTuple):
+class Layouts(NamedTuple):
     """The key of a long list of tensors. A property that they all share stands once."""
 
     misalignments: bytes
@@ -71,8 +114,11 @@ class Scan:
             if late:
                 self.numbers.append(arg)
         elif kind in LISTS:
-            if arg and not late and type(arg[0]) is int:
+            if holds_sizes(arg, late):
                 key += (list, tuple(arg))
+                return
+            if holds_flags(arg, late):
+                key.append(bytes(arg))
                 return
             key.append(len(arg))
             if len(arg) < _LONG_LIST or not self._add_tensors(arg):
@@ -106,5 +152,5 @@ class Scan:
             first = read(arg[0])
             properties.append(tuple(map(read, arg)) if any(map(ne, map(read, arg), repeat(first))) else first)
         devices = frozenset(map(attrgetter("index"), found))
-        self.key.append(_Layouts(bytes(map(misalignment, pointers)), devices, *properties))
+        self.key.append(Layouts(bytes(map(misalignment, pointers)), devices, *properties))
         return True

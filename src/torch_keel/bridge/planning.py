@@ -9,20 +9,13 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.bridge import overlap, registry, tensors
-from torch_keel.bridge.calling import Finisher, Given, Key, Reader, write_finisher, write_reader
-from torch_keel.bridge.dtypes import element_of
-from torch_keel.bridge.keys import NUMBERS, Scan, misalignment
-from torch_keel.plans.view import View
+from torch_keel.bridge import keys, overlap, registry, tensors
+from torch_keel.bridge.building import Request
+from torch_keel.bridge.cache import Cache
+from torch_keel.bridge.calling import Key, Reader, write_reader
 from torch_keel.runtime import devices
-from torch_keel.runtime.device import Device
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
-
-_MOST_WEIGHT = 100_000  # operands and steps in all cached plans; past it, start afresh
-
-_operations: list[_Operation] = []
-_weight = 0
 
 
 def planned(
@@ -47,9 +40,10 @@ def operation(
 ) -> Callable[..., Any]:
     """A function of tensors, from a planner that takes a view for each tensor and returns views for its results.
 
-    A plan is kept for each combination of layouts and other arguments, and of what `state` gives. Arguments named in
-    `late` (by the planner's own names, or by position) are the exception: numbers there, and 0-dim CPU tensors,
-    arrive as `Late`, so one plan serves every value. PyTorch omits trailing arguments that have their default.
+    A plan is kept for each combination of layouts and other arguments, and of what `state` gives, which is no tuple.
+    Arguments named in `late` (by the planner's own names, or by position) are the exception: numbers there, and 0-dim
+    CPU tensors, arrive as `Late`, so one plan serves every value. Once sizes are seen to change, the planner is also
+    run on `lang.symbols`. PyTorch omits trailing arguments that have their default.
     An op whose name ends in an underscore writes its first argument; see `overlap.untangled` for `in_step`.
     If the planner raises UnsupportedError, an ATen op of that name falls back to the CPU.
     """
@@ -64,7 +58,7 @@ def operation(
 
 
 class _Operation:
-    """One op's plans, by their keys, and its readers, by the types of a call's arguments."""
+    """Reads one op's calls. It has a generated reader for each combination of its arguments' types."""
 
     def __init__(
         self,
@@ -79,88 +73,43 @@ class _Operation:
         self._late = {*late, *(i for i, parameter in enumerate(parameters) if parameter in late)}
         self._planner, self._name, self._label, self._in_step = planner, name, name.partition(".")[0], in_step
         self._in_place = self._label.endswith("_")
-        self._context = [torch.get_default_dtype, *filter(None, [state])]
+        self._context: list[Callable[[], object]] = [keys.captures.__len__, torch.get_default_dtype]
+        self._context += [state] if state else []
         self.readers: dict[Key, Reader] = {}
-        self.finishers: dict[Key, Finisher] = {}
-        _operations.append(self)
+        self._cache = Cache(self._read)
 
     def first_of_its_kind(self, kinds: Key, args: Sequence[Any], kwargs: dict[str, Any]) -> Reader:
         given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
-        self.readers[kinds] = write_reader(given, self._late, self._context, self.finishers, self._in_place, self._read)
+        known = self._cache.entries, self._cache.from_template
+        self.readers[kinds] = write_reader(given, self._late, self._context, *known, self._in_place, self._read)
         return self._read
 
-    def _read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        scan = Scan()
+    def scan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Key, keys.Scan, int]:
+        """The key, what changes from run to run, and the device's index."""
+        scan = keys.Scan()
         scan.key += [each() for each in self._context]
         for place, arg in enumerate(args):
             scan.add(arg, place in self._late)
         for word, arg in kwargs.items():
             scan.key.append(word)
             scan.add(arg, word in self._late)
+        if scan.storages:
+            return tuple(scan.key), scan, scan.storages[0].index
+        return (*scan.key, index := tensors.index_of(kwargs.get("device"))), scan, index
+
+    def _read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        key, scan, index = self.scan(args, kwargs)
         storages = scan.storages
-        index = storages[0].index if storages else tensors.index_of(kwargs.get("device"))
-        if not storages:
-            scan.key.append(index)
-        elif self._in_place and storages.count(storages[0]) > 1 and isinstance(args[0], Tensor):
+        if self._in_place and storages and storages.count(storages[0]) > 1 and isinstance(args[0], Tensor):
             if apart := overlap.untangled(args, self._in_step):
                 return self._read(apart, kwargs)
-        finish = self.finishers.get(key := tuple(scan.key))
-        if finish is None:
+        entry = self._cache.entries.get(key) or self._cache.from_template(key)
+        if entry is None:
+            request = Request(self._planner, self._label, self._late, devices.get(index), args, kwargs)
             try:
-                finish = self.finishers[key] = self._build(devices.get(index), args, kwargs)
+                entry = self._cache.plan(key, request)
             except k.UnsupportedError as error:
                 if (op := registry.find(self._name)) is None:
                     raise
                 return registry.fallback(op, args, kwargs, str(error))
-        return finish(args, kwargs, storages, scan.offsets, scan.numbers)
-
-    def _build(self, device: Device, args: Sequence[Any], kwargs: dict[str, Any]) -> Finisher:
-        global _weight
-        label, plan, here = self._label, device.plan(self._label), tensors.torch_device(device.index)
-        paths: dict[int, Given] = {}
-        numbers = 0
-
-        def symbol(arg: Any, path: tuple[Any, ...]) -> Any:
-            nonlocal numbers
-            if isinstance(arg, list | tuple):
-                return [symbol(each, (*path, i)) for i, each in enumerate(arg)]
-            if isinstance(arg, Tensor) and arg.device == here:
-                view = plan.operand(element_of(arg.dtype), arg.shape, arg.stride(), misalignment(arg.data_ptr()))
-                paths[id(view)] = Given(path)
-                return view
-            is_number = type(arg) in NUMBERS or (isinstance(arg, Tensor) and arg.is_cpu and not arg.dim())
-            if is_number and path[0] in self._late:
-                numbers += 1
-                return k.Late(numbers - 1, getattr(arg, "dtype", type(arg)))
-            if isinstance(arg, Tensor):
-                raise RuntimeError(
-                    f"{label}: Expected all tensors to be on the same device, but found at least two devices, "
-                    f"{here} and {arg.device}! Move one of them with .to()."
-                )
-            return arg
-
-        def recipe(result: Any) -> Any:
-            if isinstance(result, list | tuple):
-                return (list if isinstance(result, list) else tuple)(map(recipe, result))
-            if id(result) in paths:
-                return paths[id(result)]
-            if isinstance(result, View):
-                assert result.slot in plan.scratch, f"{label}: a result is an argument, or has new memory of its own"
-                plan.keep(result)
-            return result
-
-        given = [symbol(arg, (i,)) for i, arg in enumerate(args)]
-        named = {word: symbol(arg, (word,)) for word, arg in kwargs.items()}
-        results = recipe(self._planner(plan, *given, **named))
-        weight = 8 + plan.operands + 2 * len(plan.steps)
-        if _weight + weight > _MOST_WEIGHT:
-            forget_plans()
-        _weight += weight
-        return write_finisher(device, device.routine(plan), results)
-
-
-def forget_plans() -> None:
-    global _weight
-    for op in _operations:
-        op.finishers.clear()
-    _weight = 0
+        return entry[0](args, kwargs, storages, scan.offsets, scan.numbers, entry[1])

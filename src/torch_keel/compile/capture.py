@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from torch_keel import lang as k
 from torch_keel.bridge import generators, tensors
-from torch_keel.bridge.keys import misalignment
+from torch_keel.bridge.keys import keeping_plans, misalignment
 from torch_keel.compile.jobs import Job, jobs_of, mapped, shifted
 from torch_keel.ops.elementwise.definitions import DEFINITIONS
 from torch_keel.ops.elementwise.operands import is_numeric
@@ -101,7 +101,7 @@ class Capture:
         self.device.gate.capture(self._note)
         generators.thread.stand_in = self._draw
         try:
-            with _disable_current_modes():
+            with _disable_current_modes(), keeping_plans():
                 return node.target(*args, **kwargs)  # type: ignore[operator]
         finally:
             generators.thread.stand_in = None
@@ -146,6 +146,7 @@ class Capture:
 
     def _note_run(self, run: Run) -> None:
         plan, late = run.routine.plan, run.numbers
+        assert plan
         slots = [self._slots[each] if each.nbytes else self.add_buffer(0) for each in run.storages[: plan.operands]]
         slots += map(self.add_buffer, plan.allocations)
         self._slots.update((run.storages[slot], slots[slot]) for slot in run.routine.kept)

@@ -195,7 +195,7 @@ class _Fuser:
             return [unit.job]
         capture = self._capture
         plan = capture.device.plan("fused")
-        plan.operands, plan.indirect = len(capture.sizes), True
+        plan.operands, plan.indirect, plan.is_final = len(capture.sizes), True, True
         unit.anchor.build(plan)
         for nbytes in plan.allocations:
             capture.add_buffer(nbytes)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch_keel.compile.capture import Capture
 from torch_keel.compile.jobs import Job
-from torch_keel.runtime.memory.allocator import block_size
+from torch_keel.runtime.storage.pool import block_size
 
 _MOST_JOBS = 256
 _LINGERS = (16, 4)  # jobs

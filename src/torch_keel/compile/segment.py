@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from torch_keel import lang as k
 from torch_keel.bridge import generators, tensors
-from torch_keel.bridge.maker import maker
+from torch_keel.bridge.maker import Make, maker
 from torch_keel.compile import memory
 from torch_keel.compile.capture import Capture
 from torch_keel.compile.fusion import fuse
@@ -23,7 +23,6 @@ from torch_keel.compile.jobs import Job, mapped, shifted
 from torch_keel.compile.mutations import in_place
 from torch_keel.plans.view import View
 from torch_keel.runtime.launch.routine import Routine
-from torch_keel.runtime.storage.storage import Storage
 from torch_keel.settings import settings
 from torch_keel.warn import warn
 
@@ -38,7 +37,7 @@ class _Part(NamedTuple):
 
     routine: Routine
     operands: list[int]  # buffers
-    results: list[tuple[int, Callable[[Storage], Tensor]]]
+    results: list[tuple[int, tuple[Make, Any]]]
     spent: list[int]
 
 
@@ -95,7 +94,7 @@ class Segment:
             self._describe(capture)
 
     def _describe(self, capture: Capture) -> None:
-        steps = [step for part in self._parts for step in part.routine.plan.steps]
+        steps = [launch for part in self._parts for launch in part.routine.launches]
         eager = sum(len(job.steps) for job in capture.jobs)
         lines = "".join(f"\n  {step.op} ({step.program.name})" for step in steps)
         log.info("%d launches in place of %d, in %d plans:%s", len(steps), eager, len(self._parts), lines)
@@ -115,13 +114,11 @@ class Segment:
         offset -= capture.locate(self._holders[slot])[1]
         return functools.partial(_another_view, slot, offset, _layout(result), result._is_view())
 
-    def _maker(self, capture: Capture, slot: int) -> Callable[[Storage], Tensor]:
+    def _maker(self, capture: Capture, slot: int) -> tuple[Make, Any]:
         holder, nbytes = self._holders.get(slot), capture.sizes[slot]
         shape, strides, dtype = ((nbytes,), (1,), torch.uint8) if holder is None else _layout(holder)
-        if tensors.span(shape, strides) * dtype.itemsize == nbytes:
-            return maker(shape, strides, dtype, self._device)
-        offset = 0 if holder is None else int(holder.storage_offset())
-        return functools.partial(tensors.wrap, shape=shape, strides=strides, dtype=dtype, offset=offset)
+        is_whole = holder is None or tensors.span(shape, strides) * dtype.itemsize == nbytes
+        return maker(self._device, dtype, shape, strides, None if is_whole else int(holder.storage_offset()))  # type: ignore[union-attr]
 
     def _part(self, capture: Capture, jobs: Sequence[Job], lives: memory.Lives, layout: memory.Layout) -> _Part:
         jobs = jobs[layout.jobs.start : layout.jobs.stop]
@@ -179,8 +176,8 @@ class Segment:
         for routine, operands, results, spent in self._parts:
             given = [storages[slot] for slot in operands], [offsets[slot] for slot in operands]
             run = routine.run(device.index, *given, late)
-            for (slot, make), storage in zip(results, run.storages[len(operands) :]):
-                storages[slot], holders[slot] = storage, make(storage)
+            for (slot, (make, layout)), storage in zip(results, run.storages[len(operands) :]):
+                storages[slot], holders[slot] = storage, make(storage, layout)
             device.run(run)
             for slot in spent:
                 holders[slot] = None

@@ -10,11 +10,11 @@ Arguments nest in tuples, lists and named tuples, and arrive in the kernel in th
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, overload
 
 from torch_keel.lang.scalars import cast, highest_bit, multiply_high
+from torch_keel.lang.symbols import peek, pinned, through
 from torch_keel.lang.target import KernelError, Lowering
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import Element, Type, boolean, f32, f64, i32, i64, u32, u64
@@ -79,7 +79,7 @@ class Divisor:
     __slots__ = ("value",)
 
     def __init__(self, value: int) -> None:
-        self.value = max(1, value)
+        self.value = through(max, 1, value)
 
 
 class Rows:
@@ -152,7 +152,7 @@ class Table(NamedTuple):
 
 def flatten(tree: Any, leaves: list[Any]) -> Any:
     """Gives the tree's signature, and appends what travels as bits to `leaves`."""
-    kind = type(tree)
+    kind = type(peek(tree))
     if kind is int or kind is float or kind is Divisor:
         leaves.append(tree)
         return kind
@@ -175,19 +175,19 @@ def flatten(tree: Any, leaves: list[Any]) -> Any:
         return (Rows, signatures.pop())
     if kind is Late:
         raise KernelError("a late number needs a type: pass Scalar(number, type)")
-    return (None, kind, tree)
+    return (None, kind, pinned(tree) if isinstance(tree, tuple) else tree)
 
 
 def needs_wide(leaves: Sequence[Any]) -> bool:
     for leaf in leaves:
-        kind = type(leaf)
+        kind = type(peek(leaf))
         if kind is int or kind is Divisor:
-            if abs(size_of(leaf)) > _PLAIN_INDEX:
+            if not -_PLAIN_INDEX <= (leaf if kind is int else leaf.value) <= _PLAIN_INDEX:
                 return True
         elif kind is Table:
             if any(map(needs_wide, leaf.rows)):
                 return True
-        elif isinstance(leaf, Region) and (leaf.span > _PLAIN_BYTES or leaf.span > _PLAIN_INDEX * leaf.element.size):
+        elif isinstance(leaf, Region) and leaf.span > min(_PLAIN_BYTES, _PLAIN_INDEX * leaf.element.size):
             return True
     return False
 
@@ -211,15 +211,15 @@ class Packing:
         lowering = self._lowering
         index = "q" if lowering.wide else "i"
         for number, leaf in enumerate(leaves):
-            kind = type(leaf)
+            kind = type(peek(leaf))
             if kind is int:
                 self.put(index, leaf)
             elif kind is float:
-                self.put("f", fit(leaf, f32))
+                self.put("f", through(_to_float32, leaf))
             elif kind is Divisor:
                 self.put(index, leaf.value)
                 if not lowering.wide:
-                    self.put("I", _magic(leaf.value))
+                    self.put("I", through(_magic, leaf.value))
             elif kind is Scalar:
                 self._add_scalar(leaf.value, leaf.type)
             elif kind is Table:
@@ -245,10 +245,7 @@ class Packing:
             self.late.append((len(self.values), value.source, value.map(convert).change or convert))
             self.put(_CODES[type_], 0)
         else:
-            self.put(_CODES[type_], fit(value, type_))
-
-    def layout(self) -> struct.Struct:
-        return struct.Struct("".join(self.codes))
+            self.put(_CODES[type_], through(fit, value, type_))
 
 
 def _to_float32(x: float) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from torch_keel import lang as k
 from torch_keel.bridge.checks import expect_floats
 from torch_keel.bridge.layouts import broadcast
 from torch_keel.bridge.planning import planned
@@ -43,7 +44,7 @@ def cdist_backward(plan: Plan, grad: View, a: View, b: View, p: float, distances
 @planned("_pdist_forward")
 def pdist(plan: Plan, x: View, p: float = 2) -> View:
     expect_floats("pdist", x)
-    out = plan.empty((math.comb(x.shape[0], 2),), x.element)
+    out = plan.empty((k.through(math.comb, x.shape[0], 2),), x.element)
     kernels.within(plan, out, x, p)
     return out
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from torch_keel.drivers.limits import Limits
 from torch_keel.lang.arguments import flatten, needs_wide
 from torch_keel.lang.kernel import Kernel
+from torch_keel.lang.symbols import peek, pinned
 from torch_keel.lang.target import Lowering
 from torch_keel.lang.types import Element
 from torch_keel.plans.programs import Programs, Variant
@@ -23,12 +24,30 @@ _WORTH_ASKING = 2**30  # bytes. A plan that takes fewer is quick to build, so it
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 V = TypeVar("V")
 Build = Callable[["Plan", V], None]
+Ranking = Callable[[tuple[int, ...]], Sequence[V]]
+
+
+class Choice(NamedTuple):
+    """A variant with a number, such as how many parts to split the work into, that changes no kernel."""
+
+    way: Any
+    amount: int
+
+
+def size_class(size: int) -> int:
+    """The largest of the sizes, within an eighth of each other, that are treated alike."""
+    step = 1 << max(0, (size - 1).bit_length() - 4)
+    return -(-size // step) * step
+
+
+def classes_of(sizes: Sequence[int]) -> tuple[int, ...]:
+    return tuple(map(size_class, sizes))
 
 
 class Advisor(Protocol):
     """What a plan asks of its device while it is built."""
 
-    def choose(self, plan: Plan, key: object, sizes: Sequence[int], variants: Sequence[V], build: Build[V]) -> V: ...
+    def choose(self, plan: Plan, key: object, sizes: Sequence[int], rank: Ranking[V], build: Build[V]) -> V: ...
 
     def require_room(self, name: str, nbytes: int) -> None:
         """Raises if so many bytes could not be had, even with every tensor freed."""
@@ -75,6 +94,9 @@ class Plan:
         self._spare: list[int] = []
         self.origins: dict[int, set[int | Step]] | None = None  # slot: what it is computed from, if not everything
         self.tasks: list[Task] = []
+        self.is_symbolic = False  # its sizes are symbols. The same plan has been built with their values
+        self.is_final = False  # it will not be built again, so its choices are tuned at once
+        self.choices: list[object] = []  # the advisor's notes of choices that it may improve on
         self.indirect = False  # its kernels have the indirect lowering, and it is replayed once it is warm
 
     def operand(self, element: Element, shape: Sequence[int], strides: Sequence[int], misalignment: int = 0) -> View:
@@ -87,7 +109,7 @@ class Plan:
         slot = self.operands + len(self.allocations)
         view = View(slot, element, shape, dense_strides(shape) if strides is None else strides)
         if self._advisor and view.span > _WORTH_ASKING:
-            self._advisor.require_room(self.name, view.span)
+            self._advisor.require_room(self.name, peek(view.span))
         if self._temporary is not None and self._spare:
             view.slot = min(self._spare, key=lambda each: abs(self.allocations[each - self.operands] - view.span))
             self._spare.remove(view.slot)
@@ -127,7 +149,8 @@ class Plan:
             return
         leaves: list[Any] = []
         signature = flatten(args, leaves)
-        step = self._step(Variant(kernel, signature, options, size), leaves, groups)
+        options = {name: pinned(value) for name, value in options.items()} if self.is_symbolic else options
+        step = self._step(Variant(kernel, signature, options, pinned(size)), leaves, groups)
         step.cost, step.varies = size * (cost + 8.0), varies
 
     def adopt(self, other: Step, leaves: list[Any], op: str) -> Step:
@@ -139,7 +162,9 @@ class Plan:
     def _step(self, variant: Variant, leaves: list[Any], groups: int) -> Step:
         wide = self.limits.always_wide or needs_wide([groups * variant.group_size, *leaves])
         lowering = Lowering(wide, False, self.limits.checked, self.indirect)
-        step = Step(self.name, self.programs, variant, lowering, leaves, groups)
+        step = Step(
+            self.name, self.programs.get(variant, lowering, self.is_symbolic), variant, lowering, leaves, groups
+        )
         self.steps.append(step)
         self.reads.update(slot for slot in step.reads if slot not in self.overwritten)
         self.writes.update(step.writes)
@@ -154,12 +179,16 @@ class Plan:
             return view.slot, view.offset, view.offset + view.span
         return max(view.slot, self.operands - 1), 0, 1  # whole slots, and any two operands may be one storage
 
-    def choose(self, key: object, sizes: Sequence[int], variants: Sequence[V], build: Build[V]) -> None:
+    def choose(self, key: object, sizes: Sequence[int], variants: Sequence[V] | Ranking[V], build: Build[V]) -> None:
         """Adds the quickest of some ways to do one thing, by `build(plan, variant)`. The likeliest comes first.
 
-        The choice is remembered, by its repr, for the same key and about the same sizes.
+        A choice holds for the same key and about the same sizes, and is remembered by its repr. `variants` may be a
+        function, which is called once for each such class of sizes, with the largest. Any of the variants must be right
+        for any sizes that pass the planner's other tests.
         """
-        build(self, self._advisor.choose(self, key, sizes, variants, build) if self._advisor else variants[0])
+        rank = variants if callable(variants) else lambda _: variants
+        chosen = self._advisor.choose(self, key, sizes, rank, build) if self._advisor else rank(classes_of(sizes))[0]
+        build(self, chosen)
 
     def trial(self) -> Plan:
         """An empty plan whose operands are all this one's slots."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
@@ -38,16 +40,22 @@ class Programs:
 
     def __init__(self, limits: Limits, emit: Callable[[Function, Target], bytes]) -> None:
         self._limits, self._emit = limits, emit
+        self.seconds = 0.0  # spent tracing
         self._by_variant: OrderedDict[Hashable, Program] = OrderedDict()
         self._by_code: OrderedDict[object, Program] = OrderedDict()
 
-    def get(self, variant: Variant, lowering: Lowering) -> Program:
+    def get(self, variant: Variant, lowering: Lowering, must_exist: bool = False) -> Program:
         kernel, signature, options, size = variant
         # By type as well, since 1, 1.0 and True are equal.
         key = (kernel, signature, tuple((name, type(value), value) for name, value in options.items()), size, lowering)
         program = self._by_variant.get(key)
-        if program is None:
-            target = self._limits.target
+        if program is not None:
+            with contextlib.suppress(KeyError):  # another thread has dropped it
+                self._by_variant.move_to_end(key)
+        elif must_exist:
+            raise LookupError(f"{kernel.__name__} has not been traced with these options")
+        else:
+            started, target = time.perf_counter(), self._limits.target
             traced = trace_kernel(kernel, signature, dict(options), size, target, lowering)
             new = Program(traced, self._emit(traced.function, target))
             same = (new.code, tuple(new.faults), frozenset(new.reads), frozenset(new.writes))
@@ -55,6 +63,7 @@ class Programs:
             for cache in (self._by_variant, self._by_code):
                 if len(cache) > self._limits.most_programs:
                     cache.popitem(last=False)
+            self.seconds += time.perf_counter() - started
             if program is new:
                 for observer in observers:
                     observer(program)

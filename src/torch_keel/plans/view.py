@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from torch_keel.lang.arguments import Region
+from torch_keel.lang.symbols import widest
 from torch_keel.lang.types import Element, int32
 
 Shape = tuple[int, ...]
@@ -95,7 +96,7 @@ class View(Region):
             return 1
         others = [stride for i, stride in enumerate(self.strides) if i != axis and self.shape[i] > 1]
         start, odd = divmod(self.misalignment + self.offset, self.element.size)
-        return 1 if odd else math.gcd(count, start, self.shape[axis], *others)
+        return 1 if odd else widest(count, start, self.shape[axis], *others)
 
     def restride(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
         """Another layout, which starts `skip` elements on."""

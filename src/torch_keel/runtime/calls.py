@@ -45,12 +45,12 @@ _NAMES = {Place: "empty", Free: "free", Write: "copy_", Resize: "resize_"}
 
 def name_of(call: Call) -> str:
     """The op to name in an error."""
-    return call.routine.plan.name if isinstance(call, Run) else _NAMES[type(call)]
+    return call.routine.name if isinstance(call, Run) else _NAMES[type(call)]
 
 
 def needed_by(call: Call) -> Sequence[Storage]:
     if isinstance(call, Run):
-        return call.storages[: call.routine.plan.operands]
+        return call.storages[: call.routine.operands]
     return () if isinstance(call, Place) else (call.storage,)
 
 

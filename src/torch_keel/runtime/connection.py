@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from torch_keel.drivers.interface import Driver
 from torch_keel.drivers.limits import Limits
+from torch_keel.lang.symbols import resolved
 from torch_keel.runtime.calls import Call, Free, Place, Resize, Run, Write
 from torch_keel.runtime.errors import Refusal
 from torch_keel.runtime.launch import shortcut
@@ -28,7 +29,7 @@ class Connection:
     def __init__(
         self, driver: Driver, limits: Limits, pipelines: Pipelines, faults: Faults, counts: Counter[str]
     ) -> None:
-        self.driver, self._faults = driver, faults
+        self.driver, self._limits, self._faults = driver, limits, faults
         self.stream = Stream(driver, limits, faults, counts)
         self.allocator = Allocator(driver, self.stream, limits, counts)
         self.launcher = Launcher(driver, self.stream, self.allocator, pipelines, limits)
@@ -49,52 +50,54 @@ class Connection:
 
     def run(self, run: Run) -> None:
         """By the quickest way that is open: a shortcut, a replay, or the launcher."""
-        routine, plan, launcher = run.routine, run.routine.plan, self.launcher
+        routine, launcher = run.routine, self.launcher
         if routine.generation == launcher.generation and routine.shortcut and routine.shortcut(run):
             return
         storages = list(run.storages)
-        for slot in plan.scratch:
-            storages[slot] = Storage(-1, plan.allocations[slot - plan.operands])
-        made = storages[plan.operands :]
+        for slot in routine.scratch:
+            storages[slot] = Storage(-1, resolved(routine.allocations[slot], run.sizes))
+        made = storages[routine.operands :]
         try:
             self._require_operands(run)
             for storage in made:
                 self.allocator.place(storage, storages)
-            if routine.launches:
-                self._record(run, storages)
+            routine.seconds = self._record(run, storages) if routine.launches else 0.0
         except (Refusal, NoRoomError):
             for storage in made:
                 self.allocator.free(storage)
             raise
-        for slot in plan.scratch:
+        for slot in routine.scratch:
             self.allocator.free(storages[slot])
         routine.runs += 1
-        if routine.runs >= shortcut.HOT_RUNS and not (routine.shortcut or plan.indirect) and launcher.profile is None:
-            routine.shortcut = shortcut.write(routine, self.stream, self.allocator) if routine.launches else None
+        is_hot = routine.runs >= shortcut.HOT_RUNS and routine.launches and launcher.profile is None
+        if is_hot and not (routine.shortcut or routine.indirect):
+            routine.shortcut = shortcut.write(routine, self.stream, self.allocator, self._limits)
 
-    def _record(self, run: Run, storages: Sequence[Storage]) -> None:
+    def _record(self, run: Run, storages: Sequence[Storage]) -> float:
+        """Gives the estimated seconds."""
         routine, launcher = run.routine, self.launcher
-        plain = launcher.prepare(routine, storages)
+        plain = launcher.prepare(run, storages)
         if routine.generation != launcher.generation:
             routine.generation, routine.shortcut, routine.recording = launcher.generation, None, None
         bases = list(map(base_of, storages))
         for slot, offset in enumerate(run.offsets):
             bases[slot] += offset
-        replays = routine.plan.indirect and plain and launcher.profile is None and self._replayer.is_ready(routine)
+        replays = routine.indirect and plain and launcher.profile is None and self._replayer.is_ready(routine)
         with launcher.running(run, storages):
             if replays:
-                routine.seconds = self._replayer.replay(run, storages, bases)
+                seconds = self._replayer.replay(run, storages, bases)
             else:
-                routine.seconds = sum([launcher.launch(run, each, storages, bases, plain) for each in routine.launches])
+                seconds = sum([launcher.launch(run, each, storages, bases, plain) for each in routine.launches])
+        return seconds
 
     def _require_operands(self, run: Run) -> None:
-        plan = run.routine.plan
-        absent = [slot for slot in range(plan.operands) if not run.storages[slot].blocks]
-        whole = {slot for slot in absent if plan.overwritten.get(slot) == run.storages[slot].nbytes} - plan.reads
+        name, reads, writes, overwritten, _ = run.effects
+        absent = [slot for slot in range(run.routine.operands) if not run.storages[slot].blocks]
+        whole = {slot for slot in absent if resolved(overwritten.get(slot), run.sizes) == run.storages[slot].nbytes}
         # Those that it overwrites come last: a storage must not be given memory for a run that is then refused.
-        for slot in sorted(absent, key=whole.__contains__):
-            if slot in plan.reads or slot in plan.writes:
-                self._require(run.storages[slot], slot in whole, plan.name)
+        for slot in sorted(absent, key=lambda each: each in whole and each not in reads):
+            if slot in reads or slot in writes:
+                self._require(run.storages[slot], slot in whole and slot not in reads, name)
 
     def _require(self, storage: Storage, is_overwritten: bool, name: str) -> None:
         """A storage whose memory is gone can be written whole, and nothing else."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 from torch_keel.drivers.adapter import Adapter
 from torch_keel.drivers.interface import Backend
 from torch_keel.drivers.limits import Limits
+from torch_keel.lang.symbols import resolved
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.programs import Programs
 from torch_keel.runtime.calls import Free, Place, Resize, Run, Write
 from torch_keel.runtime.connection import Connection
 from torch_keel.runtime.errors import DeviceLostError
 from torch_keel.runtime.gate import Gate
+from torch_keel.runtime.launch.arguments import Keep
 from torch_keel.runtime.launch.routine import Routine
 from torch_keel.runtime.launch.timing import Span
 from torch_keel.runtime.recovery.supervisor import Supervisor
@@ -18,7 +20,7 @@ from torch_keel.runtime.storage.storage import Storage
 from torch_keel.runtime.stream import transfers
 from torch_keel.runtime.stream.stream import COPY_RATE, Moment
 from torch_keel.runtime.stream.transfers import Range
-from torch_keel.runtime.tuning import Tuner
+from torch_keel.runtime.tuning.tuner import Tuner
 from torch_keel.settings import settings
 
 # An upload can wait in the backlog only as a copy. That is cheap for a small one, and worth it while kernels compile.
@@ -58,18 +60,22 @@ class Device:
         self._programs = Programs(limits, backend.emit)
         self._supervisor = Supervisor(index, adapter, limits, backend)
         self.gate = Gate(self.name, self._supervisor)
-        self._tuner = Tuner(self.gate, self._supervisor, adapter)
+        self.tuner = Tuner(self.gate, self._supervisor.pipelines, self._programs, adapter)
         self.nothing = Storage(index, 0)  # stands for every empty tensor
         self.place(self.nothing)
 
     def plan(self, name: str) -> Plan:
-        return Plan(name, self._programs, self.limits, self._tuner)
+        return Plan(name, self._programs, self.limits, self.tuner)
 
-    def routine(self, plan: Plan) -> Routine:
-        return Routine(plan, self._supervisor.pipelines)
+    def routine(self, plan: Plan, keep: Keep = lambda value: value) -> Routine:
+        return Routine(plan, self._supervisor.pipelines, keep)
+
+    def is_ready(self, routine: Routine) -> bool:
+        """Whether a run would not have to wait for its kernels. They start to compile now, if they had not."""
+        return self.gate.bypass(routine.name, self._supervisor.compile, routine.pipelines)
 
     def run(self, run: Run) -> None:
-        self.gate.post(run, run.routine.nbytes, run.routine.seconds)
+        self.gate.post(run, resolved(run.routine.nbytes, run.sizes), run.routine.seconds)
 
     def place(self, storage: Storage) -> None:
         self.gate.post(Place(storage), storage.nbytes, 0.0)
@@ -98,9 +104,11 @@ class Device:
     def download(self, storage: Storage, offset: int, address: int, nbytes: int) -> None:
         if nbytes:
             self.gate.ask("copy_", self._supervisor.download, Range(storage, offset, address, nbytes))
+            self.tuner.after_wait()
 
     def synchronize(self) -> None:
         self.gate.ask("synchronize", lambda connection: connection.stream.synchronize(interruptible=True))
+        self.tuner.after_wait()
 
     def idle(self) -> bool:
         def drained(connection: Connection) -> bool:
@@ -156,5 +164,5 @@ class Device:
 
     def finish(self) -> None:
         """At exit: ends the work in flight, saves the caches, and keeps other threads out from now on."""
-        self._tuner.save()
+        self.tuner.finish()
         self.gate.finish()

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from torch_keel.bridge import planning
+from torch_keel.bridge import cache
 from torch_keel.kernels.linalg import seating
 from torch_keel.plans.plan import Plan
 
@@ -17,9 +17,9 @@ def as_on_a_gpu(monkeypatch):
         plan.target = replace(plan.target, emulated=False)
 
     monkeypatch.setattr(Plan, "__init__", init)
-    planning.forget_plans()
+    cache.forget_plans()
     yield
-    planning.forget_plans()
+    cache.forget_plans()
 
 
 @pytest.fixture

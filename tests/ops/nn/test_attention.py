@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 
 from harness import same_as_cpu, to_keel
 from torch_keel import lang as k
-from torch_keel.bridge.planning import forget_plans
+from torch_keel.bridge.cache import forget_plans
 from torch_keel.kernels.attention import Attention, composed, launches, tiles
 from torch_keel.plans.plan import Plan
 from torch_keel.runtime import devices
@@ -38,7 +38,7 @@ def launched(monkeypatch):
     names, launch = [], Plan.launch
 
     def noting(self, kernel, *args, **options):
-        names.append(kernel.__name__)
+        names.extend([kernel.__name__] * (not self.is_symbolic))
         launch(self, kernel, *args, **options)
 
     monkeypatch.setattr(Plan, "launch", noting)

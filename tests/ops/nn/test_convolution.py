@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from harness import same_as_cpu
-from torch_keel.bridge.planning import forget_plans
+from torch_keel.bridge.cache import forget_plans
 from torch_keel.kernels.convolution import direct, methods, winograd
 
 LOOSE = {"rtol": 1e-4, "atol": 5e-4}

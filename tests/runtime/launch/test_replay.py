@@ -123,7 +123,8 @@ def test_launcher_shortcut_and_replay_record_the_same_barriers_and_give_the_same
             return trace[launches[0] : launches[-1] + 1], bits
 
         eager, compiled = random_routine(r, seed, False), random_routine(r, seed, True)
+        slow = r.count_slow_runs()
         by_launcher, *_, by_shortcut = [outcome(eager) for _ in range(5)]
         *_, by_replay = [outcome(compiled) for _ in range(3)]
-        assert eager.shortcut and eager.runs < 5 and len(compiled.recording.pieces) == 1
+        assert slow.count(eager) == 3 and len(compiled.recording.pieces) == 1
         assert by_launcher == by_shortcut == by_replay

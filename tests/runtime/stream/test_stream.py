@@ -46,12 +46,13 @@ def test_a_shortcut_takes_memory_borrows_scratch_folds_its_grid_and_is_journalle
     monkeypatch.setattr(settings, "recover", recover)
     with rig(slice_seconds=100.0, first_rate=1e-12, max_groups=3) as r:
         routine, storage = r.routine_with_scratch(448), r.put(np.arange(448))
+        slow = r.count_slow_runs()
         for turn in range(200):
             if turn == 10:
                 r.device.reset_peaks()
             old, storage = storage, r.add_one(storage, routine=routine)
             r.device.discard(old)
-        assert r.connection and routine.runs < 10, "the others took the shortcut"
+        assert r.connection and len(slow) < 10, "the others took the shortcut"
         stats = r.device.memory_stats()
         assert stats["storages"] == 2 and stats["peak_allocated"] - stats["allocated"] == 3 * storage.nbytes
         r.lose_in = int(recover)
@@ -108,15 +109,15 @@ def test_a_launch_that_is_found_quick_half_way_through_still_runs_once():
     with rig(first_rate=1e-5, slice_seconds=0.02) as r:
         storage, routine, stream = r.put(np.zeros(2**14)), r.routine(2**14, in_place=True), r.connection.stream
         launch, recorded = routine.launches[0], stream.recorded
-        launch.measured(1.0), launch.measured(1.0)
+        launch.measured(launch.work, 1.0), launch.measured(launch.work, 1.0)
 
         def learn(seconds):
-            launch.measured(0.0)
+            launch.measured(launch.work, 0.0)
             recorded(seconds)
 
         stream.recorded = learn
         r.get(r.add_one(storage, routine=routine))
-        assert r.dispatches > 1 and r.groups == launch.step.groups
+        assert r.dispatches > 1 and r.groups == launch.groups
 
 
 def test_slices_shrink_when_the_gpu_slows_down_and_grow_again():

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch_keel import lang as k
 from torch_keel.kernels.attention.problem import Attention, Dropout
 from torch_keel.kernels.gemm.matmul import matmul, multiply, scaled_sum
-from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.kernels.general.coordinates import ceil_div, pieces
 from torch_keel.kernels.general.elementwise import copy, elementwise, fill
 from torch_keel.kernels.general.normalize import Stage, normalize
 from torch_keel.kernels.general.reduce import reduce
@@ -53,7 +53,7 @@ def _tiles(a: Attention) -> Iterator[_Tile]:
     fit = max(1, _MOST_SCORES // (group * keys))
     rows = min(rows, fit if fit < 8 else fit // 8 * 8)
     steps = (max(1, fit // (rows * heads)), max(1, fit // rows), rows)
-    cuts = [[(i, min(step, n - i)) for i in range(0, n, step)] for n, step in zip((images, heads, length), steps)]
+    cuts = [pieces(n, step) for n, step in zip((images, heads, length), steps)]
     for some_images in cuts[0]:
         for some_heads in cuts[1]:
             for some_rows in cuts[2]:

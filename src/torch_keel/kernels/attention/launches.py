@@ -14,7 +14,7 @@ from torch_keel.kernels.attention.engine import Job, Tile
 from torch_keel.kernels.attention.operands import Operand
 from torch_keel.kernels.attention.problem import Attention
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
-from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.kernels.general.coordinates import ceil_div, pieces
 from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Reducer, Sum
@@ -161,8 +161,7 @@ class _Pass(NamedTuple):
             step = min(length, tile.rows * ceil_div(length * max(whole, _MOST_PARTIALS), whole * splits * tile.rows))
             sizes = (*job.summed, *[1] * notes)
             scratch = [plan.empty((splits, *outer, group, step, size), k.float32) for size in sizes]
-            for start in range(0, length, step):
-                count = min(step, length - start)
+            for start, count in pieces(length, step):
                 partials = [view.narrow(4, 0, count) for view in scratch]
                 launch(plan, tile, start, start + count, splits, partials)
                 merge(plan, [view.narrow(3, start, count) for view in results], partials)

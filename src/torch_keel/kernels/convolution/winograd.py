@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch_keel import lang as k
 from torch_keel.kernels.convolution.window import Window, within
 from torch_keel.kernels.gemm.matmul import matmul
-from torch_keel.kernels.general.coordinates import Strided, ceil_div, dot, known
+from torch_keel.kernels.general.coordinates import Strided, ceil_div, dot, known, pieces
 from torch_keel.kernels.general.elementwise import for_each
 from torch_keel.kernels.general.functions import Action
 from torch_keel.lang import Buffer, Size, Sizes, Value, Values
@@ -128,7 +128,7 @@ def _turns(x: View, y: View) -> list[tuple[View, View]]:
     """The batch, cut so that each part's planes fit in the scratch."""
     images, each = x.shape[0], 36 * (x.shape[1] + y.shape[1]) * ceil_div(y.shape[2], 4) * ceil_div(y.shape[3], 4)
     step = ceil_div(images, ceil_div(images, max(1, _MOST_SCRATCH // each)))
-    return [(x.narrow(0, i, n), y.narrow(0, i, n)) for i in range(0, images, step) for n in [min(step, images - i)]]
+    return [(x.narrow(0, i, n), y.narrow(0, i, n)) for i, n in pieces(images, step)]
 
 
 def applies(x: View, window: Window) -> bool:

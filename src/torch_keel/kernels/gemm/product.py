@@ -16,7 +16,7 @@ from torch_keel.kernels.general.functions import Function
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Sum
 from torch_keel.lang import Buffer, Value
-from torch_keel.plans.plan import Plan, task
+from torch_keel.plans.plan import Choice, Plan, task
 from torch_keel.plans.view import View
 
 _MOST_SUMMED = 32  # partial sums that one invocation adds up
@@ -64,19 +64,20 @@ def product(
     written = [next(matrices) for _ in outputs]
     result = Result(written, [next(matrices) if isinstance(x, View) else x for x in extras], finish)
 
-    def build(plan: Plan, choice: tuple[Tile, int]) -> None:
+    def build(plan: Plan, choice: Choice) -> None:
         _launch(plan, left, right, result, sizes, *choice)
 
     kinds = [(type(x).__name__, x.along_depth, int(x.width)) for x in (left, right)]
-    plan.choose((left.buffer.element, kinds), sizes, tiles.ranked(plan.target, left, right, sizes), build)
+    plan.choose((left.buffer.element, kinds), sizes, tiles.ranking(plan.target, left, right), build)
     for output in outputs:
         plan.overwrote(output)
 
 
 def _launch(
-    plan: Plan, left: Operand, right: Operand, result: Result, sizes: Sequence[int], tile: Tile, chunk: int
+    plan: Plan, left: Operand, right: Operand, result: Result, sizes: Sequence[int], tile: Tile, parts: int
 ) -> None:
     batch, rows, columns, depth = sizes
+    chunk = tiles.chunk_of(tile, depth, parts)
     splits, size = max(1, ceil_div(depth, chunk)), tile.size(plan.target)
     count = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     type_ = left.buffer.element.type
@@ -91,13 +92,13 @@ def _launch(
         Extent(rows, columns, depth, chunk, k.passed(k.Divisor(splits)), k.passed(k.Divisor(count))),
         cost=tile.rows * tile.columns * (chunk + 16) / size,
         tile=tile,
-        ragged=plan.target.emulated or not depth or depth % tile.depth != 0,
+        ragged=plan.target.emulated or not depth or not k.divides(tile.depth, depth),
     )
     if not partials:
         return
     if splits > _MOST_SUMMED:
         many, partials, splits = partials, plan.empty((batch, 1, rows, columns), partials.element), 1
         reduce(plan, Sum(type_), [partials], [many], [1])
-    width, size, count = math.gcd(columns, 4), plan.target.group_size(), batch * rows * columns
+    width, size, count = k.widest(4, columns), plan.target.group_size(), batch * rows * columns
     arguments = (partials, result, count, splits, divisors((batch, rows, columns)))
     plan.launch(sum_splits, ceil_div(count, size * width), size, *arguments, cost=splits * width, width=width)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 from torch_keel import lang as k
 from torch_keel.kernels.gemm import registers, tensor_cores
 from torch_keel.kernels.gemm.operands import Matrix, Operand
 from torch_keel.kernels.gemm.schedule import Tile
 from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.plans.plan import Choice, Ranking
 
 # With each tile, its speed when the device is full, against the first one's.
 _IN_REGISTERS = {
@@ -62,30 +65,40 @@ def _fitting(target: k.Target, left: Operand, right: Operand) -> dict[Tile, floa
     return {tile: speed for tile, speed in tiles.items() if tile.size(target) <= target.max_invocations}
 
 
-def ranked(target: k.Target, left: Operand, right: Operand, sizes: tuple[int, int, int, int]) -> list[tuple[Tile, int]]:
-    """Each tile with its best depth for one split, likeliest first; the unlikely are left out."""
+def chunk_of(tile: Tile, depth: int, parts: int) -> int:
+    """The depth of one split, when there are to be about so many."""
+    return ceil_div(ceil_div(max(depth, 1), parts), tile.depth) * tile.depth
+
+
+def ranking(target: k.Target, left: Operand, right: Operand) -> Ranking[Choice]:
+    return functools.partial(_ranked, target, tuple(_fitting(target, left, right).items()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _ranked(target: k.Target, fitting: tuple[tuple[Tile, float], ...], sizes: tuple[int, ...]) -> list[Choice]:
+    """Each tile with its best number of splits, likeliest first; the unlikely are left out."""
     batch, rows, columns, depth = sizes
     fewest = max(1, ceil_div(depth, k.PASS_STEPS // 2 if target.emulated else 4 * k.PASS_STEPS))
     choices = []
-    for tile, speed in _fitting(target, left, right).items():
+    for tile, speed in fitting:
         tiles = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         # Splits that fill the device a whole number of times.
         filling = {max(fewest, waves * target.parallel // tiles) for waves in (0, 1, 2, 3, 4, 6, 8, 16)}
         timed = []
         for wanted in filling:
-            chunk = ceil_div(ceil_div(max(depth, 1), wanted), tile.depth) * tile.depth
+            chunk = chunk_of(tile, depth, wanted)
             splits = ceil_div(max(depth, 1), chunk)
             each = ceil_div(tiles * splits, target.parallel)
             # A core hides its waits only with a few hundred invocations on it.
             busy = 1.0 if target.emulated else min(1.0, 0.45 + each * tile.size(target) / (450 if tile.matrix else 900))
             time = each * tile.rows * tile.columns * (chunk + _STARTING_DEPTH) / (speed * busy)
             time += (splits > 1) * (_SECOND_LAUNCH + splits * batch * rows * columns * _PARTIAL_SUM)
-            timed.append((time, tile, chunk))
+            timed.append((time, tile, splits))
         choices.append(min(timed))
     choices.sort()
     best = choices[0][0]
     return [
-        (tile, chunk)
-        for time, tile, chunk in choices[: _MOST_TRIED if best > _WORTH_TUNING else 1]
+        Choice(tile, splits)
+        for time, tile, splits in choices[: _MOST_TRIED if best > _WORTH_TUNING else 1]
         if time < 1.5 * best
     ]

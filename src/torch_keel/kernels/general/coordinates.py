@@ -17,6 +17,12 @@ def ceil_div(a: Whole, b: int) -> Whole:
     return (a + (b - 1)) // b
 
 
+def pieces(length: int, step: int) -> list[tuple[int, int]]:
+    """The start and the length of each piece. Unlike a `range`, it ties a plan to their number and not to the sizes."""
+    count = ceil_div(length, step)
+    return [(i * step, step if i < count - 1 else length - i * step) for i in range(count)]
+
+
 def power_of_two(n: int) -> int:
     """The smallest that is at least n."""
     return 1 << max(n - 1, 0).bit_length()
@@ -57,7 +63,7 @@ class Strided(NamedTuple):
 
     @classmethod
     def of(cls, view: View) -> Strided:
-        return cls(k.passed(view), tuple(int(stride) for stride in view.strides))
+        return cls(k.passed(view), tuple(stride + 0 for stride in view.strides))  # a sum is no Const
 
     def offset(self, coordinates: Sizes) -> Size:
         return dot(coordinates, self.strides)

@@ -15,6 +15,11 @@ from torch_keel.plans.view import View, merged
 VECTOR_FROM = 2048  # elements; fewer gain nothing from vector accesses, and share one kernel whatever their alignment
 
 
+def is_worth_vectors(shape: Sequence[int]) -> bool:
+    with k.preference():
+        return math.prod(shape) >= VECTOR_FROM
+
+
 def pointwise(
     outputs: Sequence[Run], inputs: Sequence[object], count: Value, sizes: Divisors, *, function: Function, width: int
 ) -> None:
@@ -55,13 +60,13 @@ def elementwise(
         )
 
     width = 1
-    if math.prod(shape) >= VECTOR_FROM:
+    if is_worth_vectors(shape):
         width = max(2, min(8, 16 // max(view.element.size for view in views if view.strides[-1] or view is views[0])))
     if len(shape) == 1 and (ragged := shape[0] % width):
         launch([view.narrow(0, 0, shape[0] - ragged) for view in views], width)
         launch([view.narrow(0, shape[0] - ragged, ragged) for view in views], 1)
     else:
-        launch(views, math.gcd(width, shape[-1]))
+        launch(views, k.widest(width, shape[-1]))
     for output in outputs:
         plan.overwrote(output)
 
@@ -112,7 +117,7 @@ def _transpose(plan: Plan, target: View, source: View) -> bool:
         return False
     # Neighbouring invocations take a few blocks along the target's axis, then go on along the source's.
     *outer, rows, columns = to.shape
-    near = math.gcd(4, columns // width)
+    near = k.widest(4, columns // width)
     cut = [
         v.unflatten(-1, (columns // width // near, near, width)).unflatten(-4, (rows // width, width)) for v in (to, of)
     ]

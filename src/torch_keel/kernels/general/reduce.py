@@ -19,7 +19,7 @@ from torch_keel.kernels.general.coordinates import (
     power_of_two,
     unravel,
 )
-from torch_keel.kernels.general.elementwise import VECTOR_FROM
+from torch_keel.kernels.general.elementwise import is_worth_vectors
 from torch_keel.kernels.general.functions import Function, Term
 from torch_keel.kernels.general.reducers import Reducer
 from torch_keel.lang import Buffer, QuickDivisor, Size, Sizes, State, Value
@@ -189,13 +189,16 @@ def _launch(
     target, size = plan.target, plan.target.group_size()
     runs = ceil_div(length, width)
     # Few team sizes, so that few kernels are compiled.
-    if adjacent:
-        lanes = 1 if runs <= 8 else 32 if runs <= 512 and (rows >= 8 or runs <= 64) else size
-    else:
-        lanes = 1 if runs <= 32 or rows >= target.parallel * 1024 else size // min(32, power_of_two(max(rows, 4)))
+    with k.preference():
+        if adjacent:
+            lanes = 1 if runs <= 8 else 32 if runs <= 512 and (rows >= 8 or runs <= 64) else size
+        elif runs <= 32 or rows >= target.parallel * 1024:
+            lanes = 1
+        else:
+            lanes = size // k.preferred(min(32, power_of_two(max(rows, 4))))
+        is_busy = target.emulated or len(reducer.state) > _MOST_STATES  # then unrolling the loop would gain nothing
+        unroll = 1 if is_busy or runs < 4 * lanes else 4 if width == 1 else 2
     blocks = ceil_div(rows, size // lanes)
-    is_busy = target.emulated or len(reducer.state) > _MOST_STATES  # then unrolling the loop would gain nothing
-    unroll = 1 if is_busy or runs < 4 * lanes else 4 if width == 1 else 2
     steps = max(1, ceil_div(runs, lanes * unroll))
     splits = max(ceil_div(steps, _MOST_STEPS), min(ceil_div(8 * target.parallel, blocks), steps // _LEAST_STEPS), 1)
     steps = ceil_div(steps, splits)
@@ -253,7 +256,7 @@ def reduce(
     inner, inner_strides = merged([shape[a] for a in axes], *([v.strides[a] for a in axes] for v in views))
 
     first = views[0].restride(outer + inner, outer_strides[0] + inner_strides[0])
-    width = first.width(-1, 8) if rows * length >= VECTOR_FROM and length > 8 else 1
+    width = first.width(-1, 8) if is_worth_vectors((rows, length)) and length > 8 else 1
     adjacent = rows == 1 or inner_strides[0][-1] <= outer_strides[0][-1] or not outer_strides[0][-1]
     walked = []
     for view, across, along in zip(views, outer_strides, inner_strides):
@@ -316,7 +319,7 @@ def fold(
             short_fold, ceil_div(rows, size), size, source, sink, rows, length, cost=length * cost, reducer=reducer
         )
     else:
-        _launch(plan, reducer, source, sink, rows, int(length), 1, adjacent, cost)
+        _launch(plan, reducer, source, sink, rows, length, 1, adjacent, cost)
 
 
 def short_fold(source: _Computed, sink: _Results, rows: Value, length: int, *, reducer: Reducer) -> None:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Run
-from torch_keel.kernels.general.elementwise import VECTOR_FROM, as_bits, for_each
+from torch_keel.kernels.general.elementwise import as_bits, for_each, is_worth_vectors
 from torch_keel.kernels.general.functions import Action
 from torch_keel.lang import Number, Values
 from torch_keel.plans.plan import Plan
@@ -21,7 +20,7 @@ def movable(view: View) -> View:
 
 def run_width(shape: Sequence[int], element: k.Element) -> int:
     """How many neighbours along the last axis an invocation should take."""
-    return math.gcd(min(8, 16 // element.size), shape[-1]) if math.prod(shape) >= VECTOR_FROM else 1
+    return k.widest(min(8, 16 // element.size), shape[-1]) if is_worth_vectors(shape) else 1
 
 
 def _run(at: Values, function: Action, width: int, *args: object) -> None:

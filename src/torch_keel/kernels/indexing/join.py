@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Divisors, ceil_div, divisors, dot, unravel
-from torch_keel.kernels.general.elementwise import VECTOR_FROM, copy
+from torch_keel.kernels.general.elementwise import copy, is_worth_vectors
 from torch_keel.kernels.general.runs import movable
 from torch_keel.lang import Buffer, QuickDivisor, Size, Sizes, TracedRows, Value
 from torch_keel.plans.plan import MOST_ROWS, Plan
 from torch_keel.plans.view import View, merged
 
+_MOST_UNSHARED = 32  # pieces. More share the walks of equal layouts, which ties the plan to their sizes
 _FEW = 4  # launches of their own cost the host less than a table does
 _LARGE = 2**22  # bytes that keep a GPU busy for as long as a launch takes to record
 _SMALL = 256  # elements; all pieces up to this size share launches
@@ -45,7 +46,7 @@ def _walk(source: View, target: View) -> tuple[_Walk, int]:
         [source.shape[a] for a in order], *([v.strides[a] for a in order] for v in (source, target))
     )
     width = 1
-    if source.numel >= VECTOR_FROM:
+    if is_worth_vectors(source.shape):
         width = min(view.restride(shape, each).width(-1, 8) for view, each in zip((source, target), strides))
     shape = (*shape[:-1], shape[-1] // width)
     return _Walk(math.prod(shape), divisors(shape), *((*each[:-1], each[-1] * width) for each in strides)), width
@@ -65,12 +66,15 @@ def join(plan: Plan, target: View, sources: Sequence[View], axis: int) -> None:
             copy(plan, target.narrow(axis, start, source.shape[axis]), source)
             continue
         offset = start * target.strides[axis]
-        layout = source.shape, source.strides, source.element, source.misalignment + source.offset, offset % 8
-        if layout not in walks:
-            walks[layout] = _walk(source, target.narrow(axis, start, source.shape[axis]))
-        walk, width = walks[layout]
+        if len(sources) <= _MOST_UNSHARED:
+            walk, width = _walk(source, target.narrow(axis, start, source.shape[axis]))
+        else:
+            layout = source.shape, source.strides, source.element, source.misalignment + source.offset, offset % 8
+            if layout not in walks:
+                walks[layout] = _walk(source, target.narrow(axis, start, source.shape[axis]))
+            walk, width = walks[layout]
         # Pieces within a factor of four share a launch, so that at least a quarter of its invocations work.
-        scale = ceil_div((max(k.as_int(walk.runs), _SMALL) - 1).bit_length(), 2)
+        scale = k.preferred(ceil_div((k.through(max, k.as_int(walk.runs), _SMALL) - 1).bit_length(), 2))
         batches[source.element, len(walk.sizes), width, scale].append((source, offset, walk))
 
     size = plan.target.group_size()
@@ -80,6 +84,6 @@ def join(plan: Plan, target: View, sources: Sequence[View], axis: int) -> None:
             written, pieces = movable(target), [(movable(source), offset, walk) for source, offset, walk in pieces]
         for first in range(0, len(pieces), MOST_ROWS):
             rows = pieces[first : first + MOST_ROWS]
-            each = max(k.as_int(walk.runs) for _, _, walk in rows)
+            each = k.through(max, 0, *(k.as_int(walk.runs) for _, _, walk in rows))
             arguments = written, k.Rows(rows), len(rows), k.Divisor(each)
             plan.launch(join_pieces, ceil_div(len(rows) * each, size), size, *arguments, cost=16 + width, width=width)

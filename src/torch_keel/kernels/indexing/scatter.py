@@ -91,7 +91,7 @@ def _sort(
     columns, across = lookup.walk([axis for axis in range(len(lookup.shape)) if axis not in axes], *views)
     # Counting in the largest unit makes the keys short, and the passes few.
     steps = [*zip(rows.shape, rows.strides), *((key.size, key.stride) for key in rows.keys)]
-    unit = math.gcd(*(stride for size, stride in steps if size > 1)) or 1
+    unit = k.through(math.gcd, *(stride for size, stride in steps if size > 1)) or 1
     nowhere = 1 + sum((size - 1) * stride for size, stride in steps if size > 1) // unit
     keys = tuple(key._replace(stride=key.stride // unit) for key in rows.keys)
     rows = replace(rows, strides=tuple(stride // unit for stride in rows.strides), keys=keys)

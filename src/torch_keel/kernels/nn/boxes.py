@@ -6,7 +6,7 @@ import itertools
 from typing import NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import Strided
+from torch_keel.kernels.general.coordinates import Strided, pieces
 from torch_keel.kernels.general.elementwise import fill
 from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold
@@ -52,8 +52,7 @@ def suppress(plan: Plan, boxes: View, threshold: float) -> View:
     """
     count, size = boxes.shape[0], plan.target.group_size()
     dropped, limit = fill(plan, plan.empty((count,), k.bool8), False), k.Scalar(threshold, boxes.element.type)
-    for first in range(0, count, size):
-        length = min(size, count - first)
+    for first, length in pieces(count, size):
         block = dropped.narrow(0, first, length)
         if first:
             fold(

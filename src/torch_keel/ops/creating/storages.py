@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_keel.bridge import registry, tensors
 from torch_keel.bridge.layouts import strides_for
-from torch_keel.bridge.maker import maker
+from torch_keel.bridge.maker import Make, maker
 from torch_keel.bridge.registry import direct
 from torch_keel.plans.view import dense_strides
 from torch_keel.runtime import devices
@@ -34,10 +34,10 @@ def check_options(layout: Any, pin_memory: bool | None) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _recipe(shape: Any, strides: Any, memory_format: Any, dtype: torch.dtype, index: int) -> tuple[int, Any]:
+def _recipe(shape: Any, strides: Any, memory_format: Any, dtype: torch.dtype, index: int) -> tuple[int, Make, Any]:
     """The bytes to allocate, and what makes the tensor from them."""
     strides = strides_for(shape, memory_format) if strides is None else strides
-    return tensors.span(shape, strides) * dtype.itemsize, maker(shape, strides, dtype, devices.get(index))
+    return tensors.span(shape, strides) * dtype.itemsize, *maker(devices.get(index), dtype, shape, strides)
 
 
 @direct("empty_strided", "empty.memory_format")
@@ -53,8 +53,8 @@ def empty(
 ) -> Tensor:
     check_options(layout, pin_memory)
     index, strides = tensors.index_of(device), None if strides is None else tuple(strides)
-    nbytes, make = _recipe(tuple(shape), strides, memory_format, dtype or torch.get_default_dtype(), index)
-    tensor: Tensor = make(storage := Storage(index, nbytes))
+    nbytes, make, axes = _recipe(tuple(shape), strides, memory_format, dtype or torch.get_default_dtype(), index)
+    tensor = make(storage := Storage(index, nbytes), axes)
     devices.get(index).place(storage)
     if _is_deterministic():
         _fill_new_memory(tensor, 0)

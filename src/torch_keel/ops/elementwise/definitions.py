@@ -87,7 +87,7 @@ def bind(op: OpOverload, *args: Any, **kwargs: Any) -> Call:
             common if rounds and type_ is not k.boolean and getattr(value, "element", None) is not common else None
         )
         if type(value) in (int, float) and (value == parameter.default_value or value in definition.special):
-            arguments.append(operands.Argument(type_, element, value))
+            arguments.append(operands.Argument(type_, element, k.pinned(value)))
             continue
         arguments.append(operands.Argument(type_, element))
         if not isinstance(value, View):

@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from torch_keel import lang as k
 from torch_keel.bridge import ask_cpu
 from torch_keel.bridge.dtypes import DTYPES, element_of
+from torch_keel.lang.symbols import pinned
 from torch_keel.plans.view import View
 
 _NUMERIC = {"Tensor", "number", "float"}
@@ -61,7 +62,7 @@ def _sketch(value: Any) -> Any:
         return _Tensor(DTYPES[value.element], tuple(min(size, 1) for size in value.shape))
     if isinstance(value, k.Late):
         return _Tensor(value.kind, ()) if isinstance(value.kind, torch.dtype) else value.kind(1)
-    return value
+    return pinned(value)
 
 
 def _on_cpu(op: OpOverload, sketches: Sequence[Any]) -> tuple[list[Any], Any]:

@@ -16,13 +16,8 @@ def batched(view: View, spatial: int) -> View:
 
 def result_shape(op: Callable[..., Any], x: View, spatial: int | None, *args: Any) -> Shape:
     """Runs the op on the CPU with a batch of none, for its checks. With `spatial`, the batch axis is optional."""
-
-    def shape_for(view: View) -> Shape:
-        result = ask_cpu.on_blanks(op, view, *args)
-        return tuple((result[0] if isinstance(result, tuple) else result).shape)
-
     whole = x if spatial is None else batched(x, spatial)
     if not x.numel or whole.ndim < 2:
-        return shape_for(x)
-    shape = shape_for(whole.narrow(0, 0, 0))[1:]
+        return ask_cpu.shape_on_blanks(op, x, *args)
+    shape = ask_cpu.shape_on_blanks(op, whole.narrow(0, 0, 0), *args)[1:]
     return (x.shape[0], *shape) if whole is x else shape

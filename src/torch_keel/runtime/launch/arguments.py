@@ -5,44 +5,132 @@ The launcher, a shortcut and a replay all call `fill`: with numbers, or with pla
 
 from __future__ import annotations
 
+import bisect
+import functools
+import itertools
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch_keel.drivers.interface import Recorder
 from torch_keel.drivers.limits import Limits
+from torch_keel.lang.symbols import Sized, resolved, through
 from torch_keel.plans.programs import Program
-from torch_keel.plans.steps import Arguments, Step
+from torch_keel.plans.steps import Arguments
 from torch_keel.runtime.storage.storage import Storage
 from torch_keel.runtime.stream.batch import Ring
 
 _IN_MEMORY = struct.Struct("qQ")  # what is pushed for arguments in memory: the first workgroup, and their address
+_SIZES = {code: struct.calcsize(code) for code in "iIqQfd"}
 _MOST_AT_ONCE = 2**30  # workgroups in a dispatch, so that a kernel numbers them in 32 bits
 
 Values = list[Any]
 BySlot = Mapping[int, int] | Sequence[int]
+Keep = Callable[[Any], Any]  # gives what to store for a value: `Sized`, if that depends on the sizes
+
+
+class Form:
+    """A launch's arguments, or one of its tables, with each stretch of fields that a run does not change as one."""
+
+    __slots__ = ("addresses", "codes", "late", "pack", "size", "sized", "tables", "values")
+
+    def __init__(self) -> None:
+        self.codes: list[str] = []
+        self.values: Values = []
+        self.addresses: list[tuple[int, int, int | Sized | None]] = []  # place, slot, offset; None if it is not used
+        self.sized: list[tuple[int, Sized]] = []
+        self.late: list[int] = []
+        self.tables: list[tuple[int, Form]] = []
+
+    @staticmethod
+    def of(arguments: Arguments, keep: Keep, ends_in_report: bool = False) -> Form:
+        form, regions, tables = Form(), {each[0]: each[1:] for each in arguments.regions}, dict(arguments.tables)
+        late = {place for place, _, _ in arguments.late}
+        changing = {*regions, *tables, *late, *[len(arguments.codes) - 1] * ends_in_report}
+        end, codes, values = 0, "", []
+        for place, (code, value) in enumerate(zip(arguments.codes, arguments.values)):
+            size = _SIZES[code]
+            codes += "x" * (-end % size)
+            end += -end % size + size
+            if place not in changing:
+                codes += code
+                values.append(value)
+                continue
+            form._add_stretch(codes, values, keep)
+            codes, values, at = "", [], len(form.codes)
+            if place in regions:
+                form.addresses.append((at, regions[place][0], keep(regions[place][1])))
+            elif place in tables:
+                form.tables.append((at, Form.of(tables[place], keep)))
+            elif place in late:
+                form.late.append(at)
+            form.codes.append(code)
+            form.values.append(0)
+        form._add_stretch(codes, values, keep)
+        return form._finished()
+
+    def _add_stretch(self, codes: str, values: Values, keep: Keep) -> None:
+        if codes:
+            layout = _layout(codes)
+            data = keep(through(layout.pack, *values))
+            if type(data) is Sized:
+                self.sized.append((len(self.codes), data))
+            self.codes.append(f"{layout.size}s")
+            self.values.append(data)
+
+    def _finished(self) -> Form:
+        layout = _layout("".join(self.codes))
+        self.pack, self.size = layout.pack, layout.size
+        return self
+
+    def paged(self) -> Form:
+        """The paged lowering takes the address of a page table after each buffer's."""
+        form, places = Form(), [place for place, _, _ in self.addresses]
+        form.codes, form.values = self.codes.copy(), self.values.copy()
+        for place in reversed(places):
+            form.codes.insert(place + 1, "Q")
+            form.values.insert(place + 1, 0)
+
+        def moved(place: int) -> int:
+            return place + bisect.bisect_left(places, place)
+
+        form.addresses = [(moved(place), slot, offset) for place, slot, offset in self.addresses]
+        form.sized = [(moved(place), value) for place, value in self.sized]
+        form.late = list(map(moved, self.late))
+        form.tables = [(moved(place), table.paged()) for place, table in self.tables]
+        return form._finished()
+
+    def starts(self) -> list[int]:
+        """The byte at which each value starts."""
+        return list(itertools.accumulate(map(struct.calcsize, self.codes), initial=0))
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(codes: str) -> struct.Struct:
+    return struct.Struct(f"={codes}")
 
 
 def fill(
-    arguments: Arguments,
+    form: Form,
     bases: BySlot,
     late: Iterator[Any],
-    write: Callable[[Arguments, Values], int],
+    sizes: Sequence[Any],
+    write: Callable[[Form, Values], int],
     pages: BySlot | None = None,
 ) -> Values:
-    """`bases` has the address of each slot's first element, and `write` puts a table in memory and gives its address.
-
-    The paged lowering takes a page table after each address.
-    """
-    values = arguments.values.copy()
-    for place, slot, offset in arguments.regions:
-        values[place] = bases[slot] + offset
-        if pages is not None:
-            values[place + 1] = pages[slot]
-    for place, _, _ in arguments.late:
+    """`bases` has the address of each slot's first element, and `write` stores a table and gives its address."""
+    values = form.values.copy()
+    for place, slot, offset in form.addresses:
+        if offset is not None:
+            values[place] = bases[slot] + resolved(offset, sizes)
+            if pages is not None:
+                values[place + 1] = pages[slot]
+    for place, value in form.sized:
+        values[place] = resolved(value, sizes)
+    for place in form.late:
         values[place] = next(late)
-    for place, table in arguments.tables:
-        values[place] = write(table, fill(table, bases, late, write, pages))
+    for place, table in form.tables:
+        values[place] = write(table, fill(table, bases, late, sizes, write, pages))
     return values
 
 
@@ -50,9 +138,9 @@ def _padded(size: int) -> int:
     return size + -size % 8
 
 
-def bytes_in_memory(arguments: Arguments, program: Program) -> int:
-    tables = sum(_padded(table.size) for _, table in arguments.tables)
-    return tables + _padded(arguments.size) * program.in_memory
+def bytes_in_memory(form: Form, program: Program) -> int:
+    tables = sum(_padded(table.size) for _, table in form.tables)
+    return tables + _padded(form.size) * program.in_memory
 
 
 class Writer:
@@ -66,8 +154,8 @@ class Writer:
         self._ring.bytes[start : start + len(data)] = data
         return self._ring.address + start
 
-    def write(self, arguments: Arguments, values: Values) -> int:
-        return self.put(arguments.pack(*values))
+    def write(self, form: Form, values: Values) -> int:
+        return self.put(form.pack(*values))
 
 
 def page_table_bytes(storages: Mapping[int, Storage]) -> int:
@@ -105,12 +193,12 @@ def pushed_for(first: int, address: int) -> bytes:
 
 
 def dispatch(
-    commands: Recorder, limits: Limits, step: Step, data: bytes, address: int | None, first: int, groups: int
+    commands: Recorder, limits: Limits, indirect: bool, data: bytes, address: int | None, first: int, groups: int
 ) -> None:
-    """Launches some of a step's workgroups. `data` is its packed arguments, which are at `address` if in memory."""
+    """Launches some workgroups. `data` is the packed arguments, which are at `address` if in memory."""
     if address is not None:
         # The indirect lowering reads its sizes from a pushed copy, where a driver can keep them in registers.
-        data = pushed_for(0, address) + data[8 : (limits.target.push_bytes - 8) * step.lowering.indirect]
+        data = pushed_for(0, address) + data[8 : (limits.target.push_bytes - 8) * indirect]
     for start, columns, rows in rectangles(first, groups, limits.max_groups):
         commands.push(len(data), start.to_bytes(8, "little") + data[8:] if start else data)
         commands.dispatch(columns, rows, 1)

@@ -9,10 +9,11 @@ from functools import partial
 
 from torch_keel.drivers.interface import Driver
 from torch_keel.drivers.limits import Limits
+from torch_keel.lang.symbols import resolved
 from torch_keel.runtime.errors import Refusal, harmless
 from torch_keel.runtime.launch import arguments
 from torch_keel.runtime.launch.pipelines import Pipeline, Pipelines
-from torch_keel.runtime.launch.routine import Accesses, Launch, Routine, Run
+from torch_keel.runtime.launch.routine import Accesses, Launch, Run
 from torch_keel.runtime.launch.timing import SHORT, WORTH_TIMING, Span, work_of
 from torch_keel.runtime.memory.allocator import Allocator
 from torch_keel.runtime.storage.storage import Storage
@@ -50,25 +51,27 @@ class Launcher:
 
     def build(self, pipelines: Iterable[Pipeline]) -> None:
         pipelines = list(pipelines)
-        if any(each.handle is None for each in pipelines):
-            if self._pipelines.full:
-                self._stream.synchronize()
-                self._pipelines.drop_older_half(self._driver)
-                self.new_generation()
-            self._pipelines.build(pipelines, self._driver)
+        while self._pipelines.full and any(each.handle is None for each in pipelines):
+            self._stream.synchronize()
+            self._pipelines.drop_some(self._driver)
+            self.new_generation()
+        for pipeline in pipelines:
+            pipeline.used = self.generation
+        self._pipelines.build(pipelines, self._driver)
 
-    def prepare(self, routine: Routine, storages: Sequence[Storage]) -> bool:
+    def prepare(self, run: Run, storages: Sequence[Storage]) -> bool:
         """Does all that may be refused, so that no op is left half done. True if all is in one piece on the GPU."""
+        routine = run.routine
         pipelines, is_plain = list(routine.pipelines), all(each.address is not None for each in storages)
         for launch in () if is_plain else routine.launches:
-            step = launch.step
-            odd = [each for slot in {*step.reads, *step.writes} if (each := storages[slot]).address is None]
+            odd = [each for slot in {*launch.reads, *launch.writes} if (each := storages[slot]).address is None]
             for storage in odd if len(odd) <= 16 else ():  # one launch over very many tensors makes none of them hot
                 # What is read once costs the same in place as moved, so only heavy reuse may push others out.
-                self._allocator.fetch(storage, storages, evict=step.cost * step.groups > _REUSE * storage.nbytes)
+                work: float = resolved(launch.cost, run.sizes) * resolved(launch.groups, run.sizes)
+                self._allocator.fetch(storage, storages, evict=work > _REUSE * storage.nbytes)
             if any(len(storage.blocks) > 1 for storage in odd):
                 with harmless():
-                    pipelines.append(self._pipelines.of(step.paged()[0]))
+                    pipelines.append(self._pipelines.of(launch.paged_program()))
         self.build(pipelines)
         return is_plain
 
@@ -85,32 +88,36 @@ class Launcher:
 
     def launch(self, run: Run, launch: Launch, storages: Sequence[Storage], bases: Sequence[int], plain: bool) -> float:
         """Records one launch, in slices of bounded time, and gives its estimated seconds."""
-        stream, limits, step, pipeline = self._stream, self._limits, launch.step, launch.pipeline
-        program, form, parallel = step.program, step.arguments, limits.target.parallel
+        stream, limits, sizes = self._stream, self._limits, run.sizes
+        program, form, pipeline, parallel = launch.program, launch.form, launch.pipeline, limits.target.parallel
+        count: int = resolved(launch.groups, sizes)
+        cost: float = resolved(launch.cost, sizes)
         paged: dict[int, Storage] = {}
         penalty = 1
         if not plain:
-            used = {slot: storages[slot] for slot in (*step.reads, *step.writes)}
+            used = {slot: storages[slot] for slot in (*launch.reads, *launch.writes)}
             if any(len(storage.blocks) > 1 for storage in used.values()):
-                paged, (program, form) = used, step.paged()
+                paged, program, form = used, launch.paged_program(), form.paged()
                 pipeline = self._pipelines.of(program)
             spilled = any(block.slab.pool.tier == "host" for storage in used.values() for block in storage.blocks)
             penalty = _HOST_PENALTY if spilled and self._driver.adapter.kind == "discrete" else 1
         size = arguments.bytes_in_memory(form, program) + (arguments.page_table_bytes(paged) if paged else 0)
         if size > stream.arguments.size:
-            raise Refusal(RuntimeError(f"{step.op}: {size} bytes of arguments, with room for {stream.arguments.size}"))
+            raise Refusal(
+                RuntimeError(f"{launch.op}: {size} bytes of arguments, with room for {stream.arguments.size}")
+            )
         if launch.waits:
             stream.barriers.between_kernels()
-        known = None if paged else launch.seconds()
+        known = None if paged else launch.seconds(resolved(launch.work, sizes))
         first, total = 0, 0.0
-        while first < step.groups:
+        while first < count:
             budget = stream.pace.budget
             if known is not None and not first and known * penalty <= budget:
-                groups, seconds = step.groups, known * penalty
+                groups, seconds = count, known * penalty
             else:
-                rate = penalty * pipeline.speed.rate(step.varies)
-                groups = min(step.groups - first, max(parallel, int(budget / (rate * step.cost))))
-                seconds = rate * work_of(step.cost, groups, parallel)
+                rate = penalty * pipeline.speed.rate(launch.varies)
+                groups = min(count - first, max(parallel, int(budget / (rate * cost))))
+                seconds = rate * work_of(cost, groups, parallel)
             timed = seconds > SHORT * budget or self.profile is not None or (known is None and seconds > WORTH_TIMING)
             if timed and not stream.has_clock:
                 stream.submit()  # the host's clock can time only a whole submission
@@ -118,21 +125,24 @@ class Launcher:
             writer = arguments.Writer(stream.arguments, stream.take(stream.arguments, size) if size else 0)
             pages = arguments.page_tables(paged, limits.target.page_bits, writer) if paged else None
             late = itertools.islice(run.late, launch.first_late, None)
-            values = arguments.fill(form, bases, late, writer.write, pages)
+            values = arguments.fill(form, bases, late, sizes, writer.write, pages)
             if program.faults:
-                values[-1] = stream.report(run, step, program)
+                values[-1] = stream.report(run, launch.op, launch.origin, program)
             elif not stream.batch.log:
-                stream.batch.log.append(Other(Effects(step.op)))  # names the op, should this submission be lost
+                stream.batch.log.append(Other(Effects(launch.op)))  # names the op, should this submission be lost
             data = form.pack(*values)
             address = writer.put(data) if program.in_memory else None
             if timed:
                 stream.barriers.full()
             stream.bind(pipeline.handle)
             start = stream.start_timing() if timed else 0
-            arguments.dispatch(stream.batch.commands, limits, step, data, address, first, groups)
+            arguments.dispatch(stream.batch.commands, limits, run.routine.indirect, data, address, first, groups)
             if timed:
-                handicapped = not pipeline.has_run or penalty > 1
-                stream.stop_timing(start, partial(self._measured, launch, pipeline, groups, handicapped))
+                handicapped, whole = not pipeline.has_run or penalty > 1, groups == count and not paged
+                stream.stop_timing(
+                    start,
+                    partial(self._measured, launch, pipeline, work_of(cost, groups, parallel), whole, handicapped),
+                )
             if not pipeline.has_run:
                 stream.distrust_time()
                 pipeline.has_run = True
@@ -143,11 +153,9 @@ class Launcher:
         return total
 
     def _measured(
-        self, launch: Launch, pipeline: Pipeline, groups: int, handicapped: bool, start: float, seconds: float
+        self, launch: Launch, pipeline: Pipeline, work: float, whole: bool, handicapped: bool, start: float, took: float
     ) -> None:
-        step = launch.step
-        counts = pipeline.speed.measured(work_of(step.cost, groups, self._limits.target.parallel), seconds, handicapped)
-        if counts and groups == step.groups and pipeline is launch.pipeline and not step.varies:
-            launch.measured(seconds)
+        if pipeline.speed.measured(work, took, handicapped) and whole and not launch.varies:
+            launch.measured(work, took)
         if self.profile is not None:
-            self.profile.append(Span(step.op, pipeline.name, start, seconds))
+            self.profile.append(Span(launch.op, pipeline.name, start, took))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -23,6 +24,7 @@ class Pipeline:
         self.name, self.code, self.uses_subgroups = program.name, program.code, program.uses_subgroups
         self.speed = speed
         self.handle: Handle = None
+        self.used = 0  # the last generation in which the launcher needed it; a hot routine does once in each
         self.has_run = False  # since it was compiled
 
 
@@ -35,6 +37,7 @@ class Pipelines:
         self._built: list[Pipeline] = []
         self._jobs: dict[Pipeline, Future[Handle]] = {}
         self.unsaved = False
+        self.seconds = 0.0  # for which the program has waited for them
 
     def of(self, program: Program) -> Pipeline:
         return self._of.get(program) or self._of.setdefault(program, Pipeline(program, Speed(self._limits)))
@@ -61,14 +64,17 @@ class Pipelines:
     def are_ready(self, pipelines: Iterable[Pipeline], seconds: float = 0) -> bool:
         """Whether no other thread is compiling any of them, after waiting at most so long."""
         jobs = [job for job in map(self._jobs.get, pipelines) if job] if self._jobs else []
-        return not (jobs and wait(jobs, seconds).not_done)
+        started = time.perf_counter()
+        are_ready = not (jobs and wait(jobs, seconds).not_done)
+        self.seconds += time.perf_counter() - started if seconds else 0
+        return are_ready
 
     def build(self, pipelines: Iterable[Pipeline], driver: Driver) -> None:
         missing = [each for each in dict.fromkeys(pipelines) if each.handle is None]
         if len(missing) > 1:
             self.start(missing, driver)
         for pipeline in missing:
-            job = self._jobs.pop(pipeline, None)
+            started, job = time.perf_counter(), self._jobs.pop(pipeline, None)
             try:
                 pipeline.handle = job.result() if job else driver.pipeline(pipeline.code, pipeline.uses_subgroups)
             except DriverLostError:
@@ -78,10 +84,12 @@ class Pipelines:
                 raise Refusal(RuntimeError(message)) from None
             pipeline.has_run, self.unsaved = False, True
             self._built.append(pipeline)
+            self.seconds += time.perf_counter() - started
 
-    def drop_older_half(self, driver: Driver) -> None:
-        """The device must be idle."""
-        count = (len(self._built) + 1) // 2
+    def drop_some(self, driver: Driver) -> None:
+        """Destroys the eighth that have gone longest unused. The device must be idle."""
+        self._built.sort(key=lambda each: each.used)
+        count = len(self._built) // 8 + 1
         for pipeline in self._built[:count]:
             driver.destroy_pipeline(pipeline.handle)
             pipeline.handle = None

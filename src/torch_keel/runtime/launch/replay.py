@@ -18,7 +18,7 @@ import numpy as np
 from torch_keel.drivers.errors import DriverMemoryError
 from torch_keel.drivers.interface import MOST_UPDATED, Allocation, Driver, Reusable
 from torch_keel.drivers.limits import Limits
-from torch_keel.plans.steps import Arguments, Step
+from torch_keel.lang.symbols import resolved
 from torch_keel.runtime.launch import arguments
 from torch_keel.runtime.launch.launcher import Launcher
 from torch_keel.runtime.launch.routine import Launch, Routine, Run
@@ -48,7 +48,7 @@ class _Late(NamedTuple):
 
 
 def _bytes_of(launch: Launch) -> int:
-    return arguments.bytes_in_memory(launch.step.arguments, launch.step.program)
+    return arguments.bytes_in_memory(launch.form, launch.program)
 
 
 class _Chunk:
@@ -56,7 +56,7 @@ class _Chunk:
 
     def __init__(self, launches: list[Launch], seconds: float, commands: Reusable, address: int) -> None:
         self.launches, self.seconds, self.commands, self._address = launches, seconds, commands, address
-        self.faults: list[tuple[int, Step]] = []  # each with the word that says where it reports
+        self.faults: list[tuple[int, Launch]] = []  # each with the word that says where it reports
         self._data = bytearray()
         self._addresses: list[tuple[int, int, int]] = []  # word, slot, offset
         self._late: list[tuple[Callable[..., None], int, int]] = []  # what packs it, its byte, its number
@@ -65,23 +65,23 @@ class _Chunk:
         commands, bases = self.commands, [_Address(slot) for slot in range(slots)]
         commands.begin()
         for launch in self.launches:
-            step = launch.step
+            form, groups = launch.form, resolved(launch.groups, ())
             if launch.waits and launch is not self.launches[0]:
                 commands.kernel_barrier()
             late = map(_Late, itertools.count(launch.first_late))
-            address = self._write(step.arguments, arguments.fill(step.arguments, bases, late, self._write))  # type: ignore[arg-type]
+            address = self._write(form, arguments.fill(form, bases, late, (), self._write))  # type: ignore[arg-type]
             start = address - self._address
             commands.bind(launch.pipeline.handle)
-            data = bytes(self._data[start : start + step.arguments.size])
-            arguments.dispatch(commands, limits, step, data, address, 0, step.groups)
-            if step.program.faults:
-                self.faults.append(((start + step.arguments.size) // 8 - 1, step))
+            data = bytes(self._data[start : start + form.size])
+            arguments.dispatch(commands, limits, True, data, address, 0, groups)
+            if launch.program.faults:
+                self.faults.append(((start + form.size) // 8 - 1, launch))
         commands.end()
         self.words = np.frombuffer(self._data, np.uint64)
         places, self._slots, offsets = np.array(self._addresses, np.int64).reshape(-1, 3).T.copy()
         self._places, self._offsets = places, offsets.view(np.uint64)  # one that is negative wraps round
 
-    def _write(self, form: Arguments, values: arguments.Values) -> int:
+    def _write(self, form: arguments.Form, values: arguments.Values) -> int:
         start = len(self._data)
         for place, (at, value) in enumerate(zip(form.starts(), values)):
             if isinstance(value, _Address):
@@ -138,8 +138,8 @@ class Replayer:
         stream = self._stream
         assert self._buffer
         stream.make_room(chunk.seconds, len(chunk.launches))
-        for number, (word, step) in enumerate(chunk.faults):
-            chunk.words[word] = stream.report(run, step, step.program, number)
+        for number, (word, launch) in enumerate(chunk.faults):
+            chunk.words[word] = stream.report(run, launch.op, launch.origin, launch.program, number)
         if stream.batch.launches:
             stream.barriers.full()  # an earlier chunk may still be reading the buffer
         stream.batch.commands.update(self._buffer.buffer, chunk.words.tobytes())
@@ -148,7 +148,7 @@ class Replayer:
         stream.recorded(chunk.seconds, len(chunk.launches))
 
     def _seconds(self, launch: Launch) -> float | None:
-        return launch.seconds()
+        return launch.seconds(resolved(launch.work, ()))
 
     def _is_short(self, launch: Launch, seconds: float | None, margin: int = 1) -> bool:
         is_brief = seconds is not None and margin * seconds <= SHORT * self._stream.pace.budget
@@ -174,7 +174,7 @@ class Replayer:
                 return False
             weakref.finalize(recording, self._spare.append, commands)
             pieces.append(chunk := _Chunk(launches, seconds, commands, buffer.address))
-            chunk.record(self._limits, routine.plan.operands + len(routine.plan.allocations))
+            chunk.record(self._limits, routine.operands + len(routine.allocations))
         recording.pieces = pieces
         return True
 

@@ -6,18 +6,18 @@ False, having done nothing, if anything about a run needs the launcher's care.
 
 from __future__ import annotations
 
-import struct
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from torch_keel.plans.codegen import Expression, Source
-from torch_keel.plans.steps import Arguments
+from torch_keel.drivers.limits import Limits
+from torch_keel.lang.symbols import Sized, resolved
+from torch_keel.plans.codegen import Source
 from torch_keel.runtime.launch import arguments
 from torch_keel.runtime.launch.launcher import picked
 from torch_keel.runtime.launch.routine import Accesses, Launch, Routine, Run
 from torch_keel.runtime.launch.timing import SHORT
-from torch_keel.runtime.memory.allocator import Allocator, block_size, occupy
+from torch_keel.runtime.memory.allocator import Allocator, occupy
+from torch_keel.runtime.storage.pool import give_back
 from torch_keel.runtime.stream.barriers import conflicts, stamp
 from torch_keel.runtime.stream.batch import MOST_LAUNCHES
 from torch_keel.runtime.stream.stream import Stream
@@ -27,74 +27,81 @@ _MOST_LAUNCHES = 32
 _MOST_SLOTS = 1024  # Python compiles a longer function too slowly
 
 
-def write(routine: Routine, stream: Stream, allocator: Allocator) -> Callable[[Run], bool] | None:
-    """None if the routine is too large to gain by one, or is still being timed."""
-    plan, times = routine.plan, [launch.seconds() for launch in routine.launches]
-    seconds = sum(each for each in times if each is not None)
-    if None in times or len(times) > _MOST_LAUNCHES or seconds > SHORT * stream.pace.budget:
+def write(routine: Routine, stream: Stream, allocator: Allocator, limits: Limits) -> Callable[[Run], bool] | None:
+    """None if the routine is too large to gain by one."""
+    if len(routine.launches) > _MOST_LAUNCHES or routine.operands + len(routine.allocations) > _MOST_SLOTS:
         return None
-    if plan.operands + len(plan.allocations) > _MOST_SLOTS:
-        return None
-    if not all(map(allocator.is_reused_as_it_is, plan.allocations)):
-        return None
-    return _Shortcut(routine, stream, allocator, seconds).source.function("shortcut", "run")
+    return _Shortcut(routine, stream, allocator, limits).source.function("shortcut", "run")
 
 
 class _Shortcut:
     """Writes the function. Its storages, blocks and addresses are expressions, which it passes to the usual rules."""
 
-    def __init__(self, routine: Routine, stream: Stream, allocator: Allocator, seconds: float) -> None:
+    def __init__(self, routine: Routine, stream: Stream, allocator: Allocator, limits: Limits) -> None:
         self.source = source = Source()
-        self._routine, self._plan, self._ring = routine, routine.plan, stream.arguments
+        self._routine, self._limits, self._ring = routine, limits, stream.arguments
         self._run, self._stream = source.name("run"), source.constant(stream)
         self._barriers = source.constant(stream.barriers)
-        _, storages, offsets, self._late, _ = source.unpack(self._run, len(Run._fields))
-        self._storages = source.unpack(storages, self._plan.operands + len(self._plan.allocations))
+        me, storages, offsets, self._late, self._sizes, _ = source.unpack(self._run, len(Run._fields))
+        self._storages = source.unpack(storages, routine.operands + len(routine.allocations))
         self._bases: dict[int, Any] = {}
-        self._locate(source.unpack(offsets, self._plan.operands))
+        seconds = self._estimate(SHORT * stream.pace.budget)
+        self._locate(source.unpack(offsets, routine.operands))
         self._reserve(allocator)
         source.add("{}", self._batch.log.append(self._run))
         self._record()
+        for slot in routine.scratch:
+            source.add("{}", source.constant(give_back)(self._storages[slot]))
+        me.runs, me.seconds = me.runs + 1, seconds
         source.add("{}", self._stream.recorded(seconds, len(routine.launches)))
         source.add("return True")
 
+    def _estimate(self, most: float) -> Any:
+        source, seconds = self.source, 0
+        for launch in self._routine.launches:
+            timed, work = source.constant(launch), resolved(launch.work, self._sizes)
+            source.add("if {} > {}: return False", work, timed.trusted)
+            seconds += timed.rate * work
+        seconds = source.let(seconds)
+        source.add("if {} > {}: return False", seconds, most)
+        return seconds
+
     def _locate(self, offsets: list[Any]) -> None:
-        used = [slot for slot in sorted(self._plan.reads | self._plan.writes) if slot < self._plan.operands]
-        if used:
+        used = {slot for launch in self._routine.launches for slot in (*launch.reads, *launch.writes)}
+        if slots := sorted(slot for slot in used if slot < len(offsets)):
             with self.source.block("try"):
-                for slot in used:
+                for slot in slots:
                     self._bases[slot] = self.source.let(self._storages[slot].address + offsets[slot])
             self.source.add("except TypeError: return False")  # an address is None
 
     def _reserve(self, allocator: Allocator) -> None:
-        """Sees that all it needs is at hand, and only then takes it. Scratch blocks are only borrowed."""
-        source, plan, launches = self.source, self._plan, self._routine.launches
+        """Takes what is at hand. Scratch has a block but no storage."""
+        source, routine, launches = self.source, self._routine, self._routine.launches
         self._batch = source.let(self._stream.batch)
-        if any(launch.step.program.faults for launch in launches):
+        if any(launch.program.faults for launch in launches):
             source.add("if {}: return False", self._batch.launches > MOST_LAUNCHES - len(launches))
-        sizes = {slot: block_size(nbytes) for slot, nbytes in enumerate(plan.allocations, plan.operands)}
-        blocks = {}
-        for size, count in Counter(sizes.values()).items():
-            pool = allocator.pool(size)
-            blocks[size] = recent = source.let(source.constant(pool.recent.get)(size))
-            with source.block("if not {0}" + f" or len({{0}}) < {count}" * (count > 1), recent):
-                source.add("if not ({} := {}): return False", recent, source.constant(pool.stock)(size, count))
-        if in_memory := sum(arguments.bytes_in_memory(each.step.arguments, each.step.program) for each in launches):
+        if in_memory := sum(arguments.bytes_in_memory(each.form, each.program) for each in launches):
             start = source.let(source.constant(self._ring.take)(in_memory))
             source.add("if {} is None: return False", start)
             self._writer = source.let(source.constant(arguments.Writer)(self._ring, start))
-        for slot in self._routine.kept:
-            block = source.let(blocks[sizes[slot]].pop())
-            occupy(self._storages[slot], block)
-            self._bases[slot] = block.address
-        borrowed: Counter[int] = Counter()
-        for slot in plan.scratch:
-            borrowed[sizes[slot]] += 1
-            self._storages[slot] = block = source.let(blocks[sizes[slot]][-borrowed[sizes[slot]]])
-            self._bases[slot] = block.address
-        if sizes:
-            kept = sum(sizes[slot] for slot in self._routine.kept)
-            source.add("{}", source.constant(allocator.count)(kept, sum(sizes.values())))
+        blocks: dict[int, Any] = {}
+        for slot, request in enumerate(routine.blocks, routine.operands):
+            wanted = resolved(request, self._sizes) if type(request) is Sized else source.constant(request)
+            block = source.let(source.constant(allocator.reuse)(wanted))
+            with source.block("if {} is None", block):
+                for taken in blocks.values():
+                    source.add("{}", source.constant(give_back)(taken))
+                source.add("return False")
+            blocks[slot], self._bases[slot] = block, block.address
+        for slot, block in blocks.items():
+            if slot in routine.scratch:
+                self._storages[slot] = block
+            else:
+                occupy(self._storages[slot], block)
+        if blocks:
+            kept = sum(blocks[slot].counted for slot in routine.kept)
+            borrowed = sum(blocks[slot].counted for slot in routine.scratch)
+            source.add("{}", source.constant(allocator.count)(kept, borrowed))
 
     def _record(self) -> None:
         source, routine, barriers = self.source, self._routine, self._barriers
@@ -110,44 +117,27 @@ class _Shortcut:
 
     def _stamp(self, accesses: Accesses, epoch: Any) -> None:
         """A borrowed block remembers only its last use, as a storage that is read does."""
-        borrowed = [slot for slot in accesses.writes if slot in self._plan.scratch]
+        borrowed = [slot for slot in accesses.writes if slot in self._routine.scratch]
         owned = [slot for slot in accesses.writes if slot not in borrowed]
         stamp(*picked(Accesses(accesses.reads + borrowed, owned), self._storages), epoch)
 
     def _launch(self, number: int, launch: Launch) -> None:
-        source, step, commands = self.source, launch.step, self._commands
+        source, form, commands = self.source, launch.form, self._commands
         if launch.waits:
             source.add("{}", self._barriers.between_kernels())
         late = (self._late[i] for i in range(launch.first_late, len(self._routine.conversions)))
-        values = arguments.fill(step.arguments, self._bases, late, self._write)
-        if step.program.faults:
-            values[-1] = source.let(self._stream.report(self._run, step, step.program, number))
-        address = self._write(step.arguments, values) if step.program.in_memory else None
+        values = arguments.fill(form, self._bases, late, self._sizes, self._write)
+        if launch.program.faults:
+            values[-1] = self._stream.report(self._run, launch.op, launch.origin, launch.program, number)
+        data = source.let(source.constant(form.pack)(*values))
+        address = source.let(self._writer.put(data)) if launch.program.in_memory else None
         source.add("{}", self._stream.bind(launch.pipeline.handle))
-        for first, columns, rows in arguments.rectangles(0, step.groups, self._plan.limits.max_groups):
-            if address is None:
-                size, data = step.arguments.size, self._packed(step.arguments, [first, *values[1:]])
-            else:
-                size, data = len(arguments.pushed_for(0, 0)), source.constant(arguments.pushed_for)(first, address)
-            source.add("{}", commands.push(size, data))
-            source.add("{}", commands.dispatch(columns, rows, 1))
+        groups = source.let(resolved(launch.groups, self._sizes))
+        in_general = source.constant(arguments.dispatch)(commands, self._limits, False, data, address, 0, groups)
+        if address is not None:
+            return source.add("{}", in_general)
+        source.add("if {}: {}", groups > self._limits.max_groups, in_general)
+        source.add("else: {}; {}", commands.push(form.size, data), commands.dispatch(groups, 1, 1))
 
-    def _write(self, form: Arguments, values: arguments.Values) -> Any:
-        return self.source.let(self._writer.put(self._packed(form, values)))
-
-    def _packed(self, form: Arguments, values: arguments.Values) -> Any:
-        """The values that never change are packed now."""
-        changing = [place for place, value in enumerate(values) if isinstance(value, Expression)]
-        data, starts = form.pack(*(0 if isinstance(each, Expression) else each for each in values)), form.starts()
-        codes, parts, done = "=", [], 0
-        for place in changing:
-            if starts[place] > done:
-                codes += f"{starts[place] - done}s"
-                parts.append(data[done : starts[place]])
-            codes += form.codes[place]
-            parts.append(values[place])
-            done = starts[place] + struct.calcsize(form.codes[place])
-        if done < len(data):
-            codes += f"{len(data) - done}s"
-            parts.append(data[done:])
-        return self.source.constant(struct.Struct(codes).pack)(*parts)
+    def _write(self, form: arguments.Form, values: arguments.Values) -> Any:
+        return self.source.let(self._writer.put(self.source.constant(form.pack)(*values)))

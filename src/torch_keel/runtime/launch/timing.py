@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torch_keel.drivers.limits import Limits
+from torch_keel.lang.symbols import through
 
 WORTH_TIMING = 5e-5  # seconds; below it the estimate hardly matters
 SHORT = 1 / 8  # of a submission's budget. A longer launch is timed whenever it runs
@@ -23,7 +24,7 @@ class Span(NamedTuple):
 
 def work_of(cost: float, groups: int, parallel: int) -> float:
     """Fewer workgroups than fill the device take as long as those that do."""
-    return cost * max(groups, parallel)
+    return cost * through(max, groups, parallel)
 
 
 class Speed:

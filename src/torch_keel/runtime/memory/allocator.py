@@ -10,20 +10,16 @@ from torch_keel.drivers.errors import DriverMemoryError
 from torch_keel.drivers.interface import Driver, Tier
 from torch_keel.drivers.limits import Limits, MiB
 from torch_keel.runtime.memory import host
-from torch_keel.runtime.storage.pool import Block, Pool, Slab
+from torch_keel.runtime.storage.leases import MOST_BYTES
+from torch_keel.runtime.storage.pool import GRAIN, Block, Pool, Request, Slab, block_size, request_for
 from torch_keel.runtime.storage.storage import Storage
 from torch_keel.runtime.stream.stream import Stream
 from torch_keel.settings import settings
 
-GRAIN = 256  # a block's size and alignment: whole cache lines on every GPU
 _SMALL = MiB  # smaller blocks have slabs of their own, so that they never pin a large one
 _SPARE_ALLOCATIONS = 8  # of the driver's count; past a quarter of the rest, slabs grow to make it last
 _MOST_SLACK = 512 * MiB
 _NAN_BITS = 0xFFFFFFFF
-
-
-def block_size(nbytes: int) -> int:
-    return -(-nbytes // GRAIN) * GRAIN or GRAIN
 
 
 class NoRoomError(Exception):
@@ -47,6 +43,8 @@ class Allocator:
         }
         self._small, self._large = self._pools["device"]
         self._largest, self._checked = limits.largest_block, limits.checked
+        self._reused_up_to = 0 if limits.checked else limits.largest_block  # checked memory must be filled first
+        self._is_plentiful = False  # blocks may be cut larger than they need be
         self._page = 1 << limits.target.page_bits
         self.allocated = self.peak_allocated = self.peak_reserved = self._spare = 0
 
@@ -98,31 +96,37 @@ class Allocator:
 
     # Placing and freeing
 
-    def pool(self, size: int) -> Pool[Storage]:
-        """The GPU's pool for blocks of this size."""
-        return self._small if size <= _SMALL else self._large
-
-    def is_reused_as_it_is(self, nbytes: int) -> bool:
-        return block_size(nbytes) <= self._largest and not self._checked
+    def reuse(self, request: Request) -> Block[Storage] | None:
+        """A block that is at hand in the GPU's slabs, if the storage needs no more than to be given one."""
+        size, largest = request
+        pool = self._small if size <= _SMALL else self._large
+        if largest > self._reused_up_to:
+            return None
+        if (recent := pool.recent[largest]) and recent[-1].size >= size:
+            block = recent.pop()
+        elif (found := pool.take(size, settle=False, generous=self._is_plentiful)) is None:
+            return None
+        else:
+            block = found
+        block.counted = size
+        return block
 
     def place(self, storage: Storage, busy: Sequence[Storage] = ()) -> None:
         """Gives a storage memory, moving others if need be; the `busy` ones last."""
-        size = block_size(storage.nbytes)
-        recent = self.pool(size).recent.get(size)
-        if recent and size <= self._largest:
-            occupy(storage, recent.pop())
+        request = request_for(storage.nbytes)
+        if block := self.reuse(request):
+            occupy(storage, block)
         else:
-            self._place_afresh(storage, size, busy)
-        self.count(size, size)
+            self._place_afresh(storage, request[0], busy)
+        self.count(request[0], 0)
         if self._checked:
             for block in storage.blocks:
                 self._stream.fill(storage, block, _NAN_BITS)
 
-    def count(self, kept: int, at_once: int) -> None:
-        """Counts the bytes that were taken, of which some may have been only borrowed."""
-        if self.allocated + at_once > self.peak_allocated:
-            self.peak_allocated = self.allocated + at_once
-        self.allocated += kept
+    def count(self, kept: int, borrowed: int) -> None:
+        self.allocated = allocated = self.allocated + kept
+        if allocated + borrowed > self.peak_allocated:
+            self.peak_allocated = allocated + borrowed
 
     def reset_peaks(self) -> None:
         self.peak_allocated, self.peak_reserved = self.allocated, self.reserved("device")
@@ -137,6 +141,8 @@ class Allocator:
             self.peak_allocated = peak
 
     def _place_afresh(self, storage: Storage, size: int, busy: Sequence[Storage]) -> None:
+        if size > MOST_BYTES:
+            raise NoRoomError(size)
         storage.blocks = []
         whole = self._find(size, busy) if size <= self._largest else None
         if whole:
@@ -151,7 +157,7 @@ class Allocator:
             self._adopt(storage, page)
 
     def _adopt(self, storage: Storage, block: Block[Storage], at: int | None = None) -> None:
-        block.owner = storage
+        block.owner, block.counted = storage, block_size(storage.nbytes)
         if at is None:
             storage.blocks.append(block)
         else:
@@ -164,8 +170,8 @@ class Allocator:
         if storage.address is not None:  # `_give_back` for one block, in line: this is on every op's path
             block = storage.blocks.pop()
             block.used, block.owner, storage.address = storage.used, None, None
-            self.allocated -= block.size
-            block.slab.pool.recent[block.size].append(block)
+            self.allocated -= block.counted
+            block.bin.append(block)
         elif storage.blocks:
             self.allocated -= block_size(storage.nbytes)
             self._give_back(storage)
@@ -195,11 +201,12 @@ class Allocator:
 
     def _take(self, tier: Tier, size: int, release: bool = True) -> Block[Storage] | None:
         pool = self._pools[tier][size > _SMALL]
-        block = pool.take(size, settle=False)
+        generous = self._is_plentiful and tier == "device" and pool.wanted(size) <= self._largest
+        block = pool.take(size, settle=False, generous=generous)
         if block is None:
             if tier == "device" and self._has_slack(size):
-                self._grow(pool, size)
-            block = pool.take(size)
+                self._grow(pool, pool.wanted(size) if generous else size)
+            block = pool.take(size, generous=generous) or (pool.take(size) if generous else None)
         if block is None and (self._grow(pool, size) or (release and self.release(tier) and self._grow(pool, size))):
             block = pool.take(size)
         return block
@@ -227,6 +234,7 @@ class Allocator:
             except DriverMemoryError:
                 continue
             self._spare = sum(map(self.headroom, self._pools))
+            self._is_plentiful = self.headroom("device") > self.reserved("device") // 2
             if pool.tier == "device":
                 self.peak_reserved = max(self.peak_reserved, self.reserved("device"))
             else:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch_keel.drivers.limits import MiB
+from torch_keel.lang.symbols import resolved
 from torch_keel.runtime.calls import Call, Free, Place, Resize, Run, Write
 from torch_keel.runtime.connection import Connection
 from torch_keel.runtime.errors import harmless
@@ -62,11 +63,11 @@ class Journal:
         kind = _KINDS.index(type(call))
         self.length += not isinstance(call, Free)
         if isinstance(call, Run):
-            routine, storages, offsets, late, _ = call
+            routine, storages, offsets, late, sizes, _ = call
             self._routines[id(routine)] = routine
-            given = tuple(map(self._number, storages[: routine.plan.operands]))
+            given = tuple(map(self._number, storages[: routine.operands]))
             made = tuple([self._new(storages[slot]) for slot in routine.kept])
-            self.events.append((kind, given, made, id(routine), tuple(offsets), tuple(late)))
+            self.events.append((kind, given, made, id(routine), tuple(offsets), tuple(late), sizes))
         elif isinstance(call, Place):
             self.events.append((kind, self._new(call.storage), call.storage.nbytes))
         else:
@@ -93,10 +94,9 @@ class Journal:
             kind = _KINDS[code]
             if kind is Run:
                 routine = self._routines[rest[1]]
-                plan = routine.plan
-                slots: list[Storage | None] = [*map(storages.__getitem__, first), *[None] * len(plan.allocations)]
+                slots: list[Storage | None] = [*map(storages.__getitem__, first), *[None] * len(routine.allocations)]
                 for slot, number in zip(routine.kept, rest[0]):
-                    slots[slot] = made(number, plan.allocations[slot - plan.operands])
+                    slots[slot] = made(number, resolved(routine.allocations[slot], rest[-1]))
                 yield Run(routine, slots, *rest[2:])
             elif kind is Place:
                 yield Place(made(first, *rest))

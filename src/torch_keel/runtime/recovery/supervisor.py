@@ -14,7 +14,7 @@ from torch_keel.runtime import disk_cache, errors
 from torch_keel.runtime.calls import Call, name_of, written_by
 from torch_keel.runtime.connection import Connection
 from torch_keel.runtime.errors import DeviceLostError, DeviceUnavailableError, Refusal, in_units
-from torch_keel.runtime.launch.pipelines import Pipelines
+from torch_keel.runtime.launch.pipelines import Pipeline, Pipelines
 from torch_keel.runtime.launch.timing import Span
 from torch_keel.runtime.memory.allocator import Allocator, NoRoomError
 from torch_keel.runtime.recovery.journal import Journal
@@ -94,6 +94,10 @@ class Supervisor:
             raise Refusal(cause[0](cause[1]))
         if self.journal and self.journal.due(waiting_anyway=True):
             self.journal = Journal(connection)
+
+    def compile(self, connection: Connection, pipelines: list[Pipeline]) -> bool:
+        self.pipelines.start(pipelines, connection.driver)
+        return self.pipelines.are_ready(pipelines)
 
     def set_profile(self, connection: Connection, spans: list[Span] | None) -> list[Span] | None:
         """Gives the spans that were being gathered."""

@@ -8,8 +8,28 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from torch_keel.drivers.interface import Allocation, Tier
+from torch_keel.plans.plan import size_class
 
 Owner = TypeVar("Owner")
+
+
+GRAIN = 256  # a block's size and alignment: whole cache lines on every GPU
+
+Request = tuple[int, int]  # the bytes that a block must have, and the largest size in their bin
+
+
+def block_size(nbytes: int) -> int:
+    return -(-nbytes // GRAIN) * GRAIN or GRAIN
+
+
+def request_for(nbytes: int) -> Request:
+    size = block_size(nbytes)
+    return size, size_class(size)
+
+
+def give_back(block: Block[Owner]) -> None:
+    block.owner = None
+    block.bin.append(block)
 
 
 class Slab(Generic[Owner]):
@@ -34,7 +54,7 @@ class Slab(Generic[Owner]):
 class Block(Generic[Owner]):
     """A piece of a slab, owned or free."""
 
-    __slots__ = ("address", "after", "before", "listed", "offset", "owner", "size", "slab", "used")
+    __slots__ = ("address", "after", "before", "bin", "counted", "listed", "offset", "owner", "size", "slab", "used")
 
     def __init__(self, slab: Slab[Owner], offset: int, size: int, used: int) -> None:
         self.slab, self.offset, self.size = slab, offset, size
@@ -43,6 +63,8 @@ class Block(Generic[Owner]):
         self.owner: Owner | None = None
         self.before: Block[Owner] | None = None
         self.after: Block[Owner] | None = None
+        self.bin: list[Block[Owner]]  # where it goes when it is freed
+        self.counted = 0  # the bytes that its owner asked for
         self.listed = False  # among the free blocks that are sorted by size
 
 
@@ -53,8 +75,9 @@ class Pool(Generic[Owner]):
         self.tier = tier
         self.slabs: list[Slab[Owner]] = []
         self.reserved = 0
-        # Freed, but not yet joined: a training loop asks for the same sizes again.
+        # Freed, but not yet joined, by the largest size in their bin: a loop asks for about the same sizes again.
         self.recent: defaultdict[int, list[Block[Owner]]] = defaultdict(list)
+        self._mixed: set[int] = set()  # bins in which a freed block has proved too small
         self._free: list[tuple[int, int, Block[Owner]]] = []
 
     def add(self, allocation: Allocation) -> None:
@@ -63,28 +86,30 @@ class Pool(Generic[Owner]):
         self.reserved += slab.size
         self._list(slab.first)
 
-    def take(self, size: int, settle: bool = True) -> Block[Owner] | None:
-        if recent := self.recent.get(size):
-            return recent.pop()
-        if settle and self.recent and (not self._free or self._free[-1][0] < size):
+    def wanted(self, size: int) -> int:
+        """The size to cut. Where sizes vary, the bin's largest, so that the block will serve them all."""
+        largest = size_class(size)
+        return largest if largest in self._mixed else size
+
+    def take(self, size: int, settle: bool = True, generous: bool = False) -> Block[Owner] | None:
+        """A block of at least that size. Unless it is to be generous, a new one has exactly that size."""
+        recent = self.recent[largest := size_class(size)]
+        if recent:
+            if recent[-1].size >= size:
+                return recent.pop()
+            self._mixed.add(largest)
+            self._merge(recent.pop())
+        size = self.wanted(size) if generous else size
+        if settle and (not self._free or self._free[-1][0] < size):
             self.settle()
         return self._cut(size)
-
-    def stock(self, size: int, count: int) -> list[Block[Owner]] | None:
-        """The recently freed blocks of a size, made up to a count from free space. None if there is too little."""
-        blocks = self.recent[size]
-        while len(blocks) < count:
-            if (block := self._cut(size)) is None:
-                return None
-            blocks.append(block)
-        return blocks
 
     def _cut(self, size: int) -> Block[Owner] | None:
         at = bisect_left(self._free, (size,))
         if at == len(self._free):
             return None
         block = self._free.pop(at)[2]
-        block.listed = False
+        block.listed, block.bin = False, self.recent[size_class(size)]
         if block.size > size:
             rest = Block(block.slab, block.offset + size, block.size - size, block.used)
             rest.before, rest.after = block, block.after
@@ -95,19 +120,22 @@ class Pool(Generic[Owner]):
         return block
 
     def give(self, block: Block[Owner]) -> None:
-        block.owner = None
-        self.recent[block.size].append(block)
+        """Takes back any block, even one that was withdrawn and so has no bin."""
+        block.bin = self.recent[size_class(block.size)]
+        give_back(block)
 
     def settle(self) -> None:
         """Joins the recently freed blocks with their free neighbours."""
         for blocks in self.recent.values():
-            for block in blocks:
-                if block.before and block.before.listed:
-                    block = self._join(self._unlist(block.before), block)
-                if block.after and block.after.listed:
-                    block = self._join(block, self._unlist(block.after))
-                self._list(block)
-        self.recent.clear()
+            while blocks:
+                self._merge(blocks.pop())
+
+    def _merge(self, block: Block[Owner]) -> None:
+        if block.before and block.before.listed:
+            block = self._join(self._unlist(block.before), block)
+        if block.after and block.after.listed:
+            block = self._join(block, self._unlist(block.after))
+        self._list(block)
 
     def withdraw(self, slab: Slab[Owner]) -> list[Block[Owner]]:
         """Takes a slab's free blocks, so that nothing lands there. `give` them back afterwards."""

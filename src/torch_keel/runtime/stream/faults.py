@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from torch_keel.lang.control import FAULT_NUMBERS
+from torch_keel.lang.symbols import Sized, resolved
 from torch_keel.plans.programs import Program
 from torch_keel.plans.steps import Step
 from torch_keel.runtime.storage.storage import Cause, Storage
@@ -25,7 +26,7 @@ class Effects(NamedTuple):
     name: str
     reads: Collection[int] = ()
     writes: Collection[int] = ()
-    overwritten: Mapping[int, int] = {}  # the bytes that are all written anew
+    overwritten: Mapping[int, int | Sized] = {}  # the bytes that are all written anew
     origins: Mapping[int, Collection[int | Step]] | None = None  # what each is computed from, if not everything
 
 
@@ -38,12 +39,16 @@ class Work(Protocol):
     @property
     def storages(self) -> Sequence[Storage]: ...
 
+    @property
+    def sizes(self) -> Sequence[object]: ...
+
 
 class Other(NamedTuple):
     """Work that is no run of a plan."""
 
     effects: Effects
     storages: Sequence[Storage] = ()
+    sizes: Sequence[object] = ()
 
 
 class Report(NamedTuple):
@@ -51,9 +56,11 @@ class Report(NamedTuple):
 
     effects: Effects
     storages: Sequence[Storage]
-    step: Step
+    op: str
+    origin: Step | None  # as the effects' origins name it
     program: Program
     offset: int
+    sizes: Sequence[object] = ()
 
 
 class Faults:
@@ -77,16 +84,16 @@ class Faults:
     def follow(self, log: Sequence[Work], reports: memoryview) -> None:
         for entry in log:
             effects, storages = entry.effects, entry.storages
-            causes: dict[int | Step, Cause] = {}  # by the slot or the step that they come from
+            causes: dict[int | Step | None, Cause] = {}  # by the slot or the step that they come from
             if isinstance(entry, Report):
                 code, *numbers = _REPORT.unpack_from(reports, entry.offset)
                 if code:
                     kind, message = entry.program.faults[code - 1]
-                    causes[entry.step] = kind, f"{entry.step.op}: {message.format(*numbers)}"
+                    causes[entry.origin] = kind, f"{entry.op}: {message.format(*numbers)}"
             elif self.spoiled:
                 causes = {slot: cause for slot in effects.reads if (cause := storages[slot].spoiled)}
                 for slot, nbytes in effects.overwritten.items():
-                    if nbytes == storages[slot].nbytes and storages[slot].spoiled:
+                    if resolved(nbytes, entry.sizes) == storages[slot].nbytes and storages[slot].spoiled:
                         self.spoil(storages[slot], None)
             for slot in effects.writes if causes else ():
                 origins = causes if effects.origins is None else effects.origins.get(slot, ())

@@ -119,12 +119,12 @@ class Stream:
                 self.wait_oldest()
         return offset
 
-    def report(self, work: Work, step: Step, program: Program, ahead: int = 0) -> int:
+    def report(self, work: Work, op: str, origin: Step | None, program: Program, ahead: int = 0) -> int:
         """The address at which the next launch, or one further ahead, may report a fault."""
         batch = self.batch
         at = batch.faults_at + (batch.launches + ahead) * FAULT_BYTES
         self.staging.bytes[at : at + len(CLEAR)] = CLEAR
-        batch.log.append(Report(work.effects, work.storages, step, program, at))
+        batch.log.append(Report(work.effects, work.storages, op, origin, program, at))
         batch.may_fault = True
         return self.staging.address + at
 

@@ -1,0 +1,1 @@
+"""Picks among a kernel's variants by timing them."""
