@@ -31,7 +31,7 @@ def questions(x):
 def waits(x):
     event = torch.cuda.Event(True)
     with torch.cuda.device(x.device), torch.cuda.stream(torch.cuda.Stream()):
-        y = x + 1
+        y = x.type(torch.cuda.HalfTensor) + 1
     event.record()
     event.synchronize()
     torch.cuda.synchronize()

@@ -73,8 +73,8 @@ def _input(original: Callable[..., Any], builder: Any, value: Any) -> Any:
 def _teach(dynamo: ModuleType) -> None:
     around(dynamo.variables.TensorVariable, "method_attr_is_cuda")(_is_cuda)
     around(dynamo.variables.ConstantVariable, "const_getattr")(_attribute)
-    if hasattr(dynamo.variables.ConstantVariable, "hash_impl"):
-        around(dynamo.variables.ConstantVariable, "hash_impl")(_hash)
+    for name in {"hash_impl", "tp_hash_impl"} & vars(dynamo.variables.ConstantVariable).keys():  # by release
+        around(dynamo.variables.ConstantVariable, name)(_hash)
     around(dynamo.variables.builder.VariableBuilder, "_wrap")(_input)
     # Where Dynamo would trace one of these two, it traces the function that this attribute names.
     answers.asking_module._torchdynamo_inline = lambda: "torch._dynamo.variables"  # type: ignore[attr-defined]

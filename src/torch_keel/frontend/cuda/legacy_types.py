@@ -43,6 +43,9 @@ class _LegacyType(type):
         return isinstance(value, torch.Tensor) and value.device.type == NAME and value.dtype == cls.dtype
 
 
+_LegacyType.__module__, _LegacyType.__qualname__ = "torch", "tensortype"  # Dynamo knows such types by this name
+
+
 def _dtype_of(kind: Any) -> torch.dtype | None:
     if isinstance(kind, str) and kind.startswith(("torch.cuda.", f"torch.{NAME}.")):
         return DTYPES.get(kind.rpartition(".")[2])

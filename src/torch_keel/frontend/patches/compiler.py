@@ -75,10 +75,11 @@ def _variable(original: Callable[..., Any], builder: Any, value: Any) -> Any:
     return original(builder, value)
 
 
-def _build_event(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Event:
+def _build_event(args: tuple[Any, ...], kwargs: dict[str, Any], kind: type | None = None) -> torch.Event:
     """Dynamo makes a graph's events from the C type, which cannot time or wait for Keel (see `stream_and_event`)."""
     starts_with_a_flag = args and isinstance(args[0], bool)  # torch.Event would take that for a device
-    return (api.Event if starts_with_a_flag else torch.Event)(*args, **kwargs)
+    kind = kind or (api.Event if starts_with_a_flag else torch.Event)  # PyTorch 2.16 names the class
+    return kind(*args, **kwargs)
 
 
 def _is_skipped(original: Callable[..., bool], code: Any, is_inlined_call: bool = False, **options: Any) -> bool:
