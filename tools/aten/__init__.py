@@ -1,0 +1,1 @@
+"""Calls every ATen op on Keel tensors, with arguments made from its schema."""
