@@ -87,6 +87,18 @@ def same_as_cpu(function, *args, rtol=None, atol=None, strides=False, **kwargs):
             ]
 
 
+def outcome_on_both(function):
+    """What a function of the device's name gives, or the type of what it raises: the same on both."""
+    outcomes = []
+    for device in ("keel", "cpu"):
+        try:
+            outcomes.append(function(device).tolist())
+        except Exception as error:
+            outcomes.append(type(error))
+    assert outcomes[0] == outcomes[1]
+    return outcomes[0]
+
+
 def run_planner(planner, *args):
     """Runs `planner(plan, *views)` on copies of CPU tensors, and brings its results back."""
     results = operation(planner, "test")(*tree_map(to_keel, args))

@@ -4,20 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness import same_as_cpu
+from harness import outcome_on_both, same_as_cpu
 from torch_keel.bridge import derived
-
-
-def on_both(function):
-    """What a function of the device's name gives, or the type of what it raises: the same on both."""
-    outcomes = []
-    for device in ("keel", "cpu"):
-        try:
-            outcomes.append(function(device).tolist())
-        except Exception as error:
-            outcomes.append(type(error))
-    assert outcomes[0] == outcomes[1]
-    return outcomes[0]
 
 
 def test_out_is_resized_with_a_warning_unless_it_is_empty():
@@ -41,17 +29,20 @@ def test_a_sum_is_taken_in_the_dtype_of_out():
     def total(device):
         return torch.sum(torch.full((4,), 1.5, device=device), 0, out=torch.empty((), dtype=torch.int32, device=device))
 
-    assert on_both(total) == 4
+    assert outcome_on_both(total) == 4
 
 
 def test_a_factory_takes_its_dtype_from_out():
-    assert on_both(lambda device: torch.eye(2, out=torch.empty(0, dtype=torch.int8, device=device))) == [[1, 0], [0, 1]]
+    assert outcome_on_both(lambda device: torch.eye(2, out=torch.empty(0, dtype=torch.int8, device=device))) == [
+        [1, 0],
+        [0, 1],
+    ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int64])
 @pytest.mark.parametrize("op", [torch.neg, torch.square, lambda x, out: torch.take(x, x.long(), out=out)])
 def test_out_of_another_dtype_is_converted_or_refused_as_on_the_cpu(op, dtype):
-    on_both(lambda device: op(torch.ones(3, device=device), out=torch.empty(3, dtype=dtype, device=device)))
+    outcome_on_both(lambda device: op(torch.ones(3, device=device), out=torch.empty(3, dtype=dtype, device=device)))
 
 
 def test_writing_over_an_input_is_refused_as_on_the_cpu():
@@ -63,7 +54,7 @@ def test_writing_over_an_input_is_refused_as_on_the_cpu():
         x = torch.ones(4, device=device)
         return torch.neg(x[1:], out=x[:-1])
 
-    assert on_both(gather) is on_both(shift) is RuntimeError
+    assert outcome_on_both(gather) is outcome_on_both(shift) is RuntimeError
 
 
 def test_out_on_another_device_is_refused_and_left_alone():

@@ -9,12 +9,19 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+_WIDEST = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 # CUDA takes these from the CPU too.
 _MAY_BE_ON_CPU = {"indices", "lengths", "input_lengths", "target_lengths", "batch_sizes"}
 
 
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {argument.name: value for argument, value in zip(op._schema.arguments, args)} | dict(kwargs)
+
+
+def as_tensor(number: complex) -> Tensor:
+    """Where a caller passes a number for a tensor, a kernel gets the number. This is the CPU tensor that C++ saw."""
+    is_unsigned = type(number) is int and number >= 2**63
+    return torch.tensor(number, dtype=torch.uint64 if is_unsigned else _WIDEST[type(number)], device="cpu")
 
 
 def tensors_in(value: object) -> list[Tensor]:

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_keel.bridge import outputs, registry
-from torch_keel.bridge.arguments import by_name, device_of_tensors
+from torch_keel.bridge import outputs, registry, tangles
+from torch_keel.bridge.arguments import by_name, device_of_tensors, tensors_in
 
 Kernel = Callable[..., Any]
 
@@ -65,6 +65,7 @@ def _functional_form(op: OpOverload) -> OpOverload | None:
 def _with_out(op: OpOverload, functional: OpOverload, kernel: Kernel) -> Kernel:
     names, is_factory = _outs(op), _is_factory(functional)
     takes_dtype = op._opname in _TYPED_BY_OUT
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(op._opname)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         inputs = {word: value for word, value in kwargs.items() if word not in names}
@@ -73,18 +74,18 @@ def _with_out(op: OpOverload, functional: OpOverload, kernel: Kernel) -> Kernel:
             inputs |= {"dtype": first.dtype, "device": first.device}
         elif takes_dtype and inputs.get("dtype") is None:
             inputs["dtype"] = first.dtype
-        outputs.refuse_overlap(op, args, kwargs, names)
+        if takes_numbers and not tensors_in(args):  # as in torch.add(1, 2, out=x)
+            return outputs.deliver(op, args, kwargs, names, functional(*args, **inputs).to(first.device))
         return outputs.deliver(op, args, kwargs, names, kernel(*args, **inputs))
 
-    return run
+    return tangles.guarded(op, run)
 
 
 def _in_place(op: OpOverload, kernel: Kernel) -> Kernel:
     def run(*args: Any, **kwargs: Any) -> Any:
-        outputs.refuse_overlap(op, args, kwargs, [])
         return outputs.deliver(op, args, kwargs, [], kernel(*args, **kwargs))
 
-    return run
+    return tangles.guarded(op, run)
 
 
 def _on_a_copy(kernel: Kernel) -> Kernel:
@@ -137,8 +138,10 @@ def route(op: OpOverload) -> Kernel | None:
 
     # PyTorch lists its decompositions of products for their overloads with `out_dtype` too, but they do not take it.
     fits = op in decomposition_table and all(argument.name != "out_dtype" for argument in op._schema.arguments)
-    return _decomposed(op, decomposition_table[op]) if fits else None
+    return tangles.guarded(op, _decomposed(op, decomposition_table[op])) if fits else None
 
 
-# PyTorch's own kernel for this wins over the catch-all, and would resize a tensor that is too small.
-registry.register("addr_", _in_place(torch.ops.aten.addr_.default, torch.ops.aten.addr.default))
+# PyTorch's own kernels for these win over the catch-all, and do not keep the CPU's rules for what they write.
+_addr = torch.ops.aten.addr
+registry.register("addr_", _in_place(torch.ops.aten.addr_.default, _addr.default))
+registry.register("addr.out", _with_out(_addr.out, _addr.default, _addr.default))

@@ -10,35 +10,15 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torch_keel.bridge import overlap
-from torch_keel.bridge.layouts import layout_of
+from torch_keel.bridge import tangles
 from torch_keel.warn import warn
 
-# On the CPU, these ops refuse to write over any input. Elementwise ops refuse only a partial overlap, and the rest do
-# not check.
-_APART = {"gather", "take", "index_select", "masked_select", "index", "cat", "kthvalue", "nonzero"}
-# These update their first input, and refuse to write over the others.
-_UPDATES = ("scatter", "index_add", "index_copy", "index_reduce", "put")
 _LARGEST_STAND_IN = 4096
 _verdicts: dict[tuple[Any, ...], tuple[type[Exception], str] | None] = {}
 
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
-
-
-def refuse_overlap(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str]) -> None:
-    """`names` are the op's `out` arguments; with none, it writes its first."""
-    updates = op._opname.startswith(_UPDATES)
-    apart = updates or op._opname in _APART
-    if not apart and torch.Tag.pointwise not in op.tags:
-        return
-    inputs = _tensors(args[1:] if updates or not names else args)
-    for target in [kwargs[name] for name in names] or args[:1]:
-        overlap.refuse_self_overlap(layout_of(target))
-        overlap.untangled([target, *inputs], in_step=True)
-        if apart and target.numel() and any(x.numel() and x.data_ptr() == target.data_ptr() for x in inputs):
-            raise RuntimeError(f"{op._opname}: {overlap.SHARED}")
 
 
 def deliver(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], names: Sequence[str], results: Any) -> Any:
@@ -61,7 +41,7 @@ def deliver(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], name
     for target, result in pairs:
         if target.shape != result.shape:
             _resize(target, result)
-            refuse_overlap(op, args, kwargs, names)  # it may have grown into an input
+            tangles.needs_cpu(op, args, kwargs)  # for its refusal, since the tensor may have grown into an input
         target.copy_(result)
     return None if not op._schema.returns else targets[0] if len(targets) == 1 else tuple(targets)
 

@@ -1,29 +1,39 @@
-"""What to do when an op writes memory that it also reads."""
+"""When tensors overlap in memory, and the rules that most in-place ops follow then. `tangles` covers the other ops."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
-from torch_keel.bridge import registry, tensors
+from torch_keel.bridge import tensors
+from torch_keel.lang import UnsupportedError
 from torch_keel.plans.view import View
 from torch_keel.runtime.storage.leases import number_of
 
-SHARED = (
+_SHARED = (
     "unsupported operation: some elements of the input tensor and the written-to tensor refer to a "
     "single memory location. Please clone() the tensor before performing the operation."
 )
 
 
+def may_repeat(view: View) -> bool:
+    """Whether two elements may lie at one address, as in an expanded tensor or the windows of `unfold`."""
+    if view.is_contiguous:
+        return False
+    reach = 0
+    for axis in reversed(view.order):
+        if view.shape[axis] > 1 and view.strides[axis] <= reach:
+            return True
+        reach += (view.shape[axis] - 1) * view.strides[axis]
+    return False
+
+
 def refuse_self_overlap(view: View) -> None:
-    if any(size > 1 and not stride for size, stride in zip(view.shape, view.strides)) and view.numel:
-        raise RuntimeError(
-            "unsupported operation: more than one element of the written-to tensor refers to a single memory "
-            "location. Please clone() the tensor before performing the operation."
-        )
+    """For a planner that writes the view. Invocations would race, so it is left to the CPU, which may refuse."""
+    if may_repeat(view):
+        raise UnsupportedError("several elements of the tensor that it writes share one place in memory")
 
 
 def bytes_of(tensor: Tensor) -> range:
@@ -42,33 +52,43 @@ def _is_dense(tensor: Tensor) -> bool:
     return len(bytes_of(tensor)) == tensor.nbytes and 0 not in tensor.stride()
 
 
+def _meet(a: Tensor, b: Tensor) -> bool:
+    """Whether their ranges of addresses do. With gaps, they may still have no element in common."""
+    if not share_storage(a, b):
+        return False
+    mine, theirs = bytes_of(a), bytes_of(b)
+    return max(mine.start, theirs.start) < min(mine.stop, theirs.stop)
+
+
+def is_same_view(a: Tensor, b: Tensor) -> bool:
+    return a is b or (a.data_ptr(), a.itemsize, a.shape, a.stride()) == (b.data_ptr(), b.itemsize, b.shape, b.stride())
+
+
+def is_visible(a: Tensor, b: Tensor) -> bool:
+    """Whether they overlap in a way that PyTorch can see. It does not look at different views that have gaps."""
+    return _meet(a, b) and (is_same_view(a, b) or (_is_dense(a) and _is_dense(b)))
+
+
 def untangled(args: Sequence[Any], in_step: bool) -> list[Any] | None:
     """The arguments, with copies of those that overlap the first; or None if none does.
 
     An op that works `in_step` reads each element just before it writes it, so it can take the very same view.
     """
     written, result = args[0], list(args)
-    mine = bytes_of(written)
     for i, other in enumerate(args[1:], 1):
-        theirs = bytes_of(other) if isinstance(other, Tensor) else range(0)
-        if max(mine.start, theirs.start) >= min(mine.stop, theirs.stop):
+        if not _meet(written, other) or (in_step and is_same_view(written, other)):
             continue
-        same = mine == theirs and written.stride() == other.stride() and written.shape == other.shape
-        if same and in_step:
-            continue
-        if not same and _is_dense(written) and _is_dense(other):
-            raise RuntimeError(SHARED)
+        if is_visible(written, other) and not is_same_view(written, other):
+            raise RuntimeError(_SHARED)
         result[i] = other.clone()
     return result if any(new is not old for new, old in zip(result, args)) else None
 
 
 def refuse_sharing(name: str, target: Tensor, others: Sequence[Any]) -> None:
     """For an op that writes by index, no input may be the target itself."""
-    start = target.data_ptr()
     for other in others:
-        if isinstance(other, Tensor) and other.data_ptr() == start and other.numel() and target.numel():
-            if other.is_contiguous() and target.is_contiguous():
-                raise RuntimeError(f"{name}: {SHARED}")
+        if share_storage(target, other) and other.data_ptr() == target.data_ptr() and is_visible(target, other):
+            raise RuntimeError(f"{name}: {_SHARED}")
 
 
 def entangled(written: Sequence[Sequence[Tensor]], read: Sequence[Sequence[Tensor]]) -> bool:
@@ -92,15 +112,3 @@ def entangled(written: Sequence[Sequence[Tensor]], read: Sequence[Sequence[Tenso
             return True
         any_end, written_end = max(any_end, end), max(written_end, end * writes)
     return False
-
-
-def let_source_overlap(name: str) -> None:
-    """Lets the last argument of a registered op be a part of the first, as in `x.fill_(x[0])`, which the CPU takes."""
-    kernel = registry.OPS[name]
-
-    @functools.wraps(kernel)
-    def from_a_copy(target: Tensor, *args: Any) -> Any:
-        *others, source = args
-        return kernel(target, *others, source.clone() if share_storage(target, source) else source)
-
-    registry.OPS[name] = from_a_copy

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import torch
 from torch._ops import OpOverload
 
-from torch_keel.bridge import derived, generators, registry
-from torch_keel.bridge.arguments import by_name, device_of_tensors, tensors_in
+from torch_keel.bridge import derived, generators, registry, tangles
+from torch_keel.bridge.arguments import as_tensor, by_name, device_of_tensors, tensors_in
 from torch_keel.frontend import NAME, names
 from torch_keel.frontend.loading import load_ops
 from torch_keel.frontend.mirror import ONLY_DENSE, Mirror
@@ -57,6 +57,8 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
         raise NotImplementedError(f"{name}: {reason}, and a view cannot come from the CPU fallback.")
     if generators.thread.stand_in:  # a graph is being captured: the op will be run, and counted, eagerly
         raise RuntimeError("it runs on the CPU")
+    if op._schema.is_mutable:
+        tangles.needs_cpu(op, args, kwargs)  # if the CPU will refuse an overlap, that is the error to give
     _permit(name, reason)
 
     outs = [key for key in values if schema[key].is_out]
@@ -104,8 +106,7 @@ def _wrap_numbers(op: OpOverload, values: dict[str, Any]) -> None:
         number = values.get(argument.name)
         if isinstance(number, int | float | complex) and argument.type.isSubtypeOf(torch._C.OptionalType.ofTensor()):
             dtype = torch.result_type(tensors_in(list(values.values()))[0], number)
-            exact = {float: torch.float64, complex: torch.complex128}.get(type(number))
-            values[argument.name] = torch.tensor(number, dtype=exact, device="cpu").to(dtype)
+            values[argument.name] = as_tensor(number).to(dtype)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from torch_keel.bridge.overlap import bytes_of
+from torch_keel.bridge.layouts import layout_of
+from torch_keel.bridge.overlap import bytes_of, may_repeat
 from torch_keel.frontend import NAME
 
 ONLY_DENSE = (
@@ -23,13 +24,22 @@ def _view(block: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
     return view
 
 
+def _repeats(tensor: torch.Tensor) -> bool:
+    return may_repeat(layout_of(tensor))
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Every element from its first to its last, each once."""
+    return tensor.as_strided((len(bytes_of(tensor)) // tensor.itemsize,), (1,))
+
+
 class Mirror:
     """The host copies for one op on the CPU: it downloads the inputs, and uploads what the op wrote or returned."""
 
     def __init__(self, read: list[torch.Tensor], written: list[torch.Tensor]) -> None:
         self._written = [tensor for tensor in written if tensor.device.type == NAME]
         self._hosts: dict[int, torch.Tensor] = {}
-        needed = {id(tensor) for tensor in read}
+        needed = {id(tensor) for tensor in read + list(filter(_repeats, written))}
         sharing: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
         for tensor in read + written:
             if tensor.device.type == NAME:
@@ -61,6 +71,8 @@ class Mirror:
             host = self._hosts[id(tensor)]
             if host.shape != tensor.shape or host.stride() != tensor.stride():
                 tensor.set_(tensor.untyped_storage(), tensor.storage_offset(), host.shape, host.stride())
+            if _repeats(tensor):
+                tensor, host = _flat(tensor), _flat(host)
             tensor.copy_(host)
 
     def to_device(self, result: Any, device: torch.device, op_name: str) -> Any:

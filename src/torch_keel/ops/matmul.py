@@ -148,6 +148,17 @@ def vdot(plan: Plan, a: View, b: View) -> View:
     return _inner(plan, a, b)
 
 
+_generic_addr = torch.library.get_kernel("aten::addr", "PrivateUse1").call_boxed
+
+
+@direct("addr")
+def addr(*operands: torch.Tensor, **factors: Any) -> torch.Tensor:
+    """PyTorch's version for other devices takes factors that the dtype cannot hold, where the CPU's refuses them."""
+    if factors:
+        aten.addr.default(*(torch.ones((1,) * x.ndim, dtype=x.dtype, device="cpu") for x in operands), **factors)
+    return _generic_addr(torch._C.DispatchKeySet(torch._C.DispatchKey.PrivateUse1), *operands, **factors)
+
+
 @direct("_addmm_activation")
 def addmm_activation(*operands: torch.Tensor, use_gelu: bool = False, **factors: Any) -> torch.Tensor:
     result = aten.addmm(*operands, **factors)

@@ -54,7 +54,6 @@ def _update(plan: Plan, step: _Step, lists: list[list[View]], numbers: list[Any]
     requests = []
     for row, parameter in enumerate(lists[0]):
         views: list[Any] = [each[row] if each else None for each in lists]
-        overlap.refuse_self_overlap(parameter)
         if not parameter.element.type.is_float or any(x and x.shape != parameter.shape for x in views):
             raise RuntimeError(
                 f"{plan.name}: a parameter must be real floating point, with a gradient and states of its shape, "
@@ -63,6 +62,8 @@ def _update(plan: Plan, step: _Step, lists: list[list[View]], numbers: list[Any]
         given = (scale, found_inf, *(x[row] if isinstance(x, list) else x for x in numbers))
         lone = [argument(x, parameter.element.type) for x in given]
         outputs = [x for x in (views[1] if scale else None, parameter, *views[2:]) if x]
+        for view in outputs:
+            overlap.refuse_self_overlap(view)
         requests.append(Request(step, outputs, [*lone[:2], *views, *lone[2:]], 100))
     elementwise_many(plan, requests)
 
@@ -185,6 +186,8 @@ def _unscaled(x: Any, inverse: Any, found_inf: Strided) -> Any:
 def _unscale(plan: Plan, gradients: list[View], found_inf: View, inverse: View) -> None:
     if not all(view.element.type.is_float for view in gradients):
         raise RuntimeError(f"{plan.name}: gradients must be real floating point tensors")
+    for view in gradients:
+        overlap.refuse_self_overlap(view)
     shared = [_one(plan, "inv_scale", inverse), Strided.of(_one(plan, "found_inf", found_inf))]
     elementwise_many(plan, [Request(_unscaled, [view], [view, *shared]) for view in gradients])
 

@@ -121,6 +121,7 @@ def test_filling_from_an_element_of_the_target(place):
         a, b, c, d, e, f = (x.clone() for _ in range(6))
         a[x > 0], b[x > 0] = a[place], b[place : place + 1]
         filled = c.fill_(c[place]), d.masked_fill_(x > 0, d[place]), e.index_fill_(0, index, e[place])
-        return a, b, *filled, f.masked_scatter_(x > 0, f[place:5])
+        with torch.keel.configure(fallback="allow"):  # with another mask, the CPU would read what it has just written
+            return a, b, *filled, f.masked_scatter_(x > 0, f[place:5])
 
     same_as_cpu(fills, torch.tensor([-1.0, -2, -3, -4, -5, 6, 7]), torch.tensor([1, 5]))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_keel import lang as k
+from torch_keel.bridge import ask_cpu, tangles
 from torch_keel.bridge.dtypes import element_of
 from torch_keel.bridge.planning import operation, planned
 from torch_keel.bridge.registry import direct
@@ -51,32 +54,33 @@ def _plan_spaced(plan: Plan, out: View, start: k.Late, end: k.Late, step: k.Late
 _fill_spaced = operation(_plan_spaced, "linspace", late=("start", "end", "step", "base"))
 
 
-def _space(name: str, out: Tensor, start: Any, end: Any, count: int, base: float | None) -> Tensor:
-    if count < 0:
-        raise RuntimeError(f"{name}: number of steps must be non-negative, but got {count}")
-    if out.dtype == torch.bool and count > 1:
-        raise NotImplementedError(f"{name}: not implemented for bool")
-    start, end = (torch.full((), x, dtype=out.dtype, device="cpu").item() for x in (start, end))
+def _space(on_cpu: Callable[..., Tensor], out: Tensor, start: Any, end: Any, count: int, base: float | None) -> Tensor:
+    if count < 2 or not out.is_floating_point():
+        # With up to two steps, the CPU raises for what it refuses. With one or none, it gives the whole answer.
+        rest = () if base is None else (base,)
+        few = ask_cpu.on_stand_ins(on_cpu, start, end, min(count, 2), *rest, dtype=out.dtype, device="cpu")
     if out.numel() != count:
         out.resize_(count)
-    if count == 1:
-        only = start if base is None else torch.logspace(start, end, 1, base, dtype=out.dtype, device="cpu").item()
-        return out.fill_(only)
-    return _fill_spaced(out, start, end, (end - start) / (count - 1), base) if count else out
+    if count < 2:
+        return out.fill_(few.item()) if count else out
+    start, end = (torch.full((2,), x, dtype=out.dtype, device="cpu").tolist()[0] for x in (start, end))
+    return _fill_spaced(out, start, end, (end - start) / (count - 1), base)  # type: ignore[no-any-return]
 
 
 @direct("linspace.out")
 def linspace(start: Any, end: Any, count: int, *, out: Tensor) -> Tensor:
-    return _space("linspace", out, start, end, count, None)
+    return _space(torch.linspace, out, start, end, count, None)
 
 
 @direct("logspace.out")
 def logspace(start: Any, end: Any, count: int, base: float = 10.0, *, out: Tensor) -> Tensor:
-    return _space("logspace", out, start, end, count, base)
+    return _space(torch.logspace, out, start, end, count, base)
 
 
 @direct("range.out", "range.out_")
 def closed_range(start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Tensor:
+    if any(isinstance(x, complex) or not math.isfinite(x) for x in (start, end, step)):
+        raise RuntimeError(f"range: the bounds and the step must be finite real numbers, not {start}, {end} and {step}")
     if not step or (end - start) * step < 0:
         raise RuntimeError(f"range: a step of {step} does not lead from {start} to {end}")
     if not out.is_floating_point():
@@ -84,6 +88,9 @@ def closed_range(start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Tensor:
     count = int((end - start) / step) + 1
     stop = start + step * (count - 0.5 if out.is_floating_point() else count)
     return torch.arange(start, stop, step, out=out)
+
+
+tangles.guard("linspace.out", "logspace.out", "range.out", "range.out_")
 
 
 @direct("kaiser_window", "kaiser_window.periodic", "kaiser_window.beta")
@@ -110,6 +117,7 @@ def _triangle_indices(
 ) -> View:
     if min(rows, columns) < 0:
         raise RuntimeError(f"{plan.name}: row and col must be non-negative, got {rows} and {columns}")
+    ask_cpu.on_stand_ins(torch.tril_indices, 1, 1, dtype=dtype, device="cpu")  # raises for a dtype that is too narrow
     triangle = Triangle.of(rows, columns, diagonal, upper=upper)
     out = plan.empty((2, k.as_int(triangle.size)), element_of(dtype or torch.int64))
     generate(plan, _place, [out.select(0, 0), out.select(0, 1)], triangle, cost=60)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
-from torch_keel.bridge import overlap, tensors
+from torch_keel.bridge import overlap, tangles, tensors
 from torch_keel.bridge.dtypes import DTYPES, element_of
 from torch_keel.bridge.layouts import broadcast, preserved_strides, wrap_axis
 from torch_keel.bridge.planning import planned
@@ -19,20 +19,23 @@ from torch_keel.plans.view import View
 
 
 @functools.cache
-def _range_check(dtype: torch.dtype) -> Any:
+def _range_check(dtype: torch.dtype, count: int) -> Any:
     info = torch.finfo(dtype) if dtype.is_floating_point or dtype.is_complex else torch.iinfo(dtype)
 
     def check(value: Any) -> Any:
         if type(value) is not complex and info.min <= value <= info.max:
             return value
-        return torch.empty(2, dtype=dtype, device="cpu").fill_(value)[0].item()  # raises where the CPU does
+        return torch.empty(count, dtype=dtype, device="cpu").fill_(value)[0].item()  # raises where the CPU does
 
     return check
 
 
-def fitting(value: k.Late, element: k.Element) -> k.Late:
-    """A late number that raises, as on the CPU, if an element cannot hold it."""
-    return value if element is k.bool8 else value.map(_range_check(DTYPES[element]))
+def fitting(value: k.Late, element: k.Element, lone: bool = False) -> k.Late:
+    """A late number that raises, as on the CPU, if an element cannot hold it.
+
+    In a `lone` float16, the only element of its tensor, the CPU lets the number become infinite instead.
+    """
+    return value if element is k.bool8 else value.map(_range_check(DTYPES[element], 1 if lone else 2))
 
 
 @planned("zero_")
@@ -43,14 +46,16 @@ def zero_(plan: Plan, target: View) -> View:
 
 @planned("fill_.Scalar", "fill_.Tensor", late=("value",), in_step=True)
 def fill_(plan: Plan, target: View, value: Any) -> View:
+    if isinstance(value, View) or isinstance(value.kind, torch.dtype):  # the CPU fills from a tensor by copying it
+        overlap.refuse_self_overlap(target)
     if not isinstance(value, View):
-        return kernels.fill(plan, target, fitting(value, target.element))
+        return kernels.fill(plan, target, fitting(value, target.element, lone=target.numel == 1))
     if value.ndim:
         raise RuntimeError(f"fill_ only supports 0-dimension value tensor but got tensor with {value.ndim} dimensions.")
     return kernels.copy(plan, target, value)
 
 
-overlap.let_source_overlap("fill_.Tensor")
+tangles.let_source_overlap("fill_.Tensor")
 
 
 def _new(plan: Plan, shape: Any, dtype: Any = None, layout: Any = None, pin_memory: Any = None, **_: Any) -> View:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.bridge import ask_cpu
+from torch_keel.bridge import ask_cpu, tangles
 from torch_keel.bridge.dtypes import element_of
 from torch_keel.bridge.planning import operation
 from torch_keel.bridge.registry import direct
@@ -73,6 +73,8 @@ def arange(*numbers: Any, dtype: Any = None, layout: Any = None, device: Any = N
     if any(isinstance(x, complex) for x in numbers):
         raise RuntimeError("arange: the bounds and the step must be real numbers")
     count = _count(start, end, step, dtype)
+    if abs(step) >= 2**63:  # the CPU refuses one that is too large for the type that it computes in
+        ask_cpu.on_stand_ins(torch.arange, start, start, step, dtype=dtype, device="cpu")
     scales: tuple[float, ...] = ()
     if dtype.is_floating_point and dtype is not torch.float64:
         # The CPU computes in float64. Fixed point with 61 bits is as good, and every device has it.
@@ -88,3 +90,6 @@ def arange_out(start: Any, end: Any, step: Any = 1, *, out: Tensor) -> Tensor:
     if out.numel() != values.numel():
         torch.ops.aten._resize_output_(out, values.shape, out.device)
     return out.copy_(values.view(out.shape))
+
+
+tangles.guard("arange.start_out")

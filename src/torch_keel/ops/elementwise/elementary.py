@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.bridge import registry, tangles
 from torch_keel.lang import maths
 from torch_keel.ops.elementwise.definitions import define
 
@@ -74,3 +75,5 @@ def _ldexp(x: Any, n: Any) -> Any:
 
 define("polar", _polar, cost=50)
 define("ldexp", _ldexp, cost=50)
+if "ldexp_" in registry.OPS:  # older releases of PyTorch build it from other ops
+    tangles.let_source_overlap("ldexp_")

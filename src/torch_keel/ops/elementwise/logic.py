@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_keel import lang as k
-from torch_keel.bridge import overlap, registry
+from torch_keel.bridge import registry, tangles
 from torch_keel.lang import maths
 from torch_keel.ops.elementwise.definitions import define
 
@@ -92,4 +92,23 @@ def _reading_wider_values(name: str) -> None:
 
 _reading_wider_values("masked_fill.Tensor")
 _reading_wider_values("masked_fill_.Tensor")
-overlap.let_source_overlap("masked_fill_.Tensor")
+tangles.let_source_overlap("masked_fill_.Tensor")
+
+
+def _writing_expanded(name: str) -> None:
+    """In an expanded tensor, an element is filled if the mask is set at any of the places where it appears."""
+    kernel = registry.OPS[name]
+
+    def fill(x: torch.Tensor, mask: torch.Tensor, value: Any) -> Any:
+        axes = [] if x.is_contiguous() else [i for i, step in enumerate(x.stride()) if not step and x.shape[i] > 1]
+        if not axes or mask.dtype is not torch.bool:
+            return kernel(x, mask, value)
+        once = x.as_strided([1 if axis in axes else size for axis, size in enumerate(x.shape)], x.stride())
+        kernel(once, mask.expand(x.shape).any(axes, keepdim=True), value)
+        return x
+
+    registry.OPS[name] = fill
+
+
+_writing_expanded("masked_fill_.Scalar")
+_writing_expanded("masked_fill_.Tensor")

@@ -125,10 +125,20 @@ def checked(
     low, high = info.min, info.max
 
     @functools.lru_cache(8)
-    def try_on_cpu(number: Any) -> None:
+    def try_on_cpu(number: Any, elements: float = 1) -> Any:
+        given = [x._replace(value=elements) if isinstance(x, _Tensor) else x for x in sketches]
         mine = sketches[place]
-        mine = mine._replace(value=number) if isinstance(mine, _Tensor) else number
-        _ask(op, [*sketches[:place], mine, *sketches[place + 1 :]])
+        given[place] = mine._replace(value=number) if isinstance(mine, _Tensor) else number
+        return _ask(op, given)[1]
+
+    @functools.cache
+    def rounds_first() -> bool:
+        """Some ops, such as `add`, round a number to float16 before they compute, so that a large one is infinite."""
+        try:
+            pairs = [(try_on_cpu(1.1 * high, x), try_on_cpu(math.inf, x)) for x in (0.001, low, high)]
+        except RuntimeError:
+            return False
+        return all(torch.allclose(a, b, equal_nan=True) for a, b in pairs if isinstance(a, torch.Tensor))
 
     def tried(number: Any) -> Any:
         try_on_cpu(number)
@@ -137,6 +147,8 @@ def checked(
         number = number if dtype.is_complex else number.real
         if is_bound and not is_float and _cpu_saturates_bounds():
             return min(max(number, low), high)
+        if dtype is torch.float16 and abs(number) > high and rounds_first():
+            return torch.tensor(number, dtype=dtype, device="cpu").item()
         return number if is_float or math.isfinite(number) else 0
 
     def check(number: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from torch_keel import lang as k
 from torch_keel.bridge.ask_cpu import rehearse
 from torch_keel.bridge.checks import must_repeat
+from torch_keel.bridge.overlap import refuse_self_overlap
 from torch_keel.bridge.planning import planned
 from torch_keel.bridge.registry import direct
 from torch_keel.kernels.general.elementwise import as_bits, elementwise, fill, reshaped
@@ -56,6 +57,7 @@ def _shrunk(x: Any, norm: Any, most: Any) -> Any:
 @planned("embedding_renorm_")
 def embedding_renorm_(plan: Plan, weight: View, indices: View, most: float, order: float) -> View:
     rehearse(aten.embedding_renorm_.default, weight, indices, most, order)
+    refuse_self_overlap(weight)
     lookup, real = Lookup.slices(weight, {0: indices}, Rule(wraps=True)), weight.element.type.real
     rows = gather(plan, lookup)
     norms = vector_norm(plan, plan.empty((*indices.shape, 1), k.holder(real)), rows, order, [indices.ndim])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.bridge import ask_cpu, overlap
+from torch_keel.bridge import ask_cpu, overlap, tangles
 from torch_keel.bridge.dtypes import element_of
 from torch_keel.bridge.layouts import broadcast
 from torch_keel.bridge.planning import operation, planned
@@ -115,7 +115,7 @@ def masked_scatter_(plan: Plan, x: View, mask: View, source: View) -> View:
     return x
 
 
-overlap.let_source_overlap("masked_scatter_")
+tangles.let_source_overlap("masked_scatter_")
 
 
 @planned("masked_scatter")

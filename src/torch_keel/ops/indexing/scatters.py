@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.bridge import overlap, registry
+from torch_keel.bridge import overlap, registry, tangles
 from torch_keel.bridge.ask_cpu import rehearse
 from torch_keel.bridge.checks import must_repeat
 from torch_keel.bridge.dtypes import DTYPES
@@ -32,8 +32,13 @@ from torch_keel.plans.view import View
 aten = torch.ops.aten
 
 
-def updating(*names: str, late: tuple[Any, ...] = (), keeps_strides: bool = False) -> Callable[[Planner], Planner]:
-    """Registers a planner that writes its first argument, as the functional ops named and as their in-place forms."""
+def updating(
+    *names: str, late: tuple[Any, ...] = (), keeps_strides: bool = False, one_value: bool = False
+) -> Callable[[Planner], Planner]:
+    """Registers a planner that writes its first argument, as the functional ops named and as their in-place forms.
+
+    One that stores `one_value` everywhere may write an expanded tensor, since the order of its stores cannot matter.
+    """
 
     def decorate(planner: Planner) -> Planner:
         def on_a_copy(plan: Plan, x: View, *args: Any, **kwargs: Any) -> View:
@@ -42,7 +47,8 @@ def updating(*names: str, late: tuple[Any, ...] = (), keeps_strides: bool = Fals
             return out
 
         def in_place(plan: Plan, x: View, *args: Any, **kwargs: Any) -> View:
-            overlap.refuse_self_overlap(x)
+            if not one_value:
+                overlap.refuse_self_overlap(x)
             planner(plan, x, *args, **kwargs)
             return x
 
@@ -142,7 +148,7 @@ def index_add(plan: Plan, x: View, dim: int, index: View, source: View, *, alpha
     # In this case the CPU calls scatter_add, so a bad index is a RuntimeError and not an IndexError.
     scatters = x.ndim > 1 and dim % x.ndim in (0, x.ndim - 1) and alpha is None and index.element is k.int64
     lookup, source = _by_slice("index_add", x, dim, index, source, Rule(RuntimeError if scatters else IndexError))
-    accumulate(plan, lookup, source, "sum", must_repeat(), alpha)
+    accumulate(plan, lookup, source, "sum", must_repeat(), None if alpha is None else fitting(alpha, x.element))
 
 
 @updating("index_reduce")
@@ -159,7 +165,7 @@ def index_copy(plan: Plan, x: View, dim: int, index: View, source: View) -> None
     store(plan, *_by_slice("index_copy", x, dim, index, source, Rule(), IndexError), must_repeat())
 
 
-@updating("index_fill.int_Scalar", "index_fill.int_Tensor", late=(3,), keeps_strides=True)
+@updating("index_fill.int_Scalar", "index_fill.int_Tensor", late=(3,), keeps_strides=True, one_value=True)
 def index_fill(plan: Plan, x: View, dim: int, index: View, value: Any) -> None:
     rehearse(aten.index_fill, x, dim, index, value)
     value = copy(plan, plan.empty((), x.element), value) if isinstance(value, View) else fitting(value, x.element)
@@ -167,7 +173,7 @@ def index_fill(plan: Plan, x: View, dim: int, index: View, value: Any) -> None:
     store(plan, lookup, value, False)
 
 
-overlap.let_source_overlap("index_fill_.int_Tensor")
+tangles.let_source_overlap("index_fill_.int_Tensor")
 
 
 @updating("put", keeps_strides=True)

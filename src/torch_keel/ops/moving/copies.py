@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torch_keel import lang as k
 from torch_keel.bridge import overlap, registry, tensors
+from torch_keel.bridge.arguments import as_tensor
 from torch_keel.bridge.dtypes import DTYPES, element_of
 from torch_keel.bridge.layouts import layout_of, preserved_strides
 from torch_keel.bridge.planning import operation
@@ -128,6 +129,8 @@ def _between(target: Tensor, source: Tensor) -> None:
 @direct("_copy_from")
 def copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
     """The source's bytes are taken before this returns, so `non_blocking` has nothing to change."""
+    if not isinstance(source, Tensor):
+        source = as_tensor(source)
     if source.shape != target.shape:
         source.expand(target.shape)  # raises if they do not fit
     if not target.numel():
@@ -155,6 +158,8 @@ def to_copy(
     non_blocking: bool = False,
     memory_format: Any = None,
 ) -> Tensor:
+    if not isinstance(source, Tensor):
+        source = as_tensor(source)
     here = source.device
     if device is None or device == here:
         computed = source.dtype in _COMPUTED and (dtype is None or dtype in _COMPUTED)

@@ -11,7 +11,7 @@ import numpy
 from torch_keel import lang as k
 from torch_keel.bridge import registry
 from torch_keel.bridge.checks import expect_floats, expect_shape
-from torch_keel.bridge.layouts import like_input
+from torch_keel.bridge.layouts import is_channels_last, like_input
 from torch_keel.bridge.planning import planned
 from torch_keel.kernels.nn.resampling import Antialiased, Axis, Method, resample, resample_gradient
 from torch_keel.ops.nn.images import result_shape
@@ -25,16 +25,26 @@ class _Mode(NamedTuple):
     taps: int  # along each axis: 1 for the nearest, 2 for linear, 4 for cubic and 6 for Lanczos's filter
     antialiased: bool = False
     exact: bool = False  # the nearest is found from the element's centre, and not from its start
-    doubles: bool = False  # the CPU has a path of its own for twice the size
 
 
-def _geometry(mode: _Mode, x: View, sizes: Sequence[int], options: Sequence[Any]) -> tuple[list[Axis], Any]:
+def _goes_by_sizes(mode: _Mode, x: View, sizes: Sequence[int], source: int, target: int, backward: bool) -> bool:
+    """Whether the CPU ignores the scale factor that it was given for an axis, and takes the ratio of the sizes."""
+    if mode.taps > 1:
+        return mode.taps == 2 and target == source
+    # It has two kernels for the nearest element. The one for small or channels-last images treats two ratios apart.
+    is_small = len(sizes) == 2 and sum(sizes) <= 128
+    has_cases = backward or is_small or (is_channels_last(x) and x.shape[1] > 3)
+    return has_cases and not mode.exact and target in (source, 2 * source)
+
+
+def _geometry(
+    mode: _Mode, x: View, sizes: Sequence[int], options: Sequence[Any], backward: bool = False
+) -> tuple[list[Axis], Any]:
     corners, *factors = options if mode.taps > 1 else (False, *options)
     rounded = float if x.element is k.float64 and mode.taps > 1 else numpy.float32
     axes = []
     for source, target, factor in itertools.zip_longest(x.shape[2:], sizes, factors):
-        # In these cases the CPU ignores the scale factor that it was given, and takes the ratio of the sizes.
-        by_sizes = (target == source and mode.taps <= 2) or (target == 2 * source and mode.doubles)
+        by_sizes = _goes_by_sizes(mode, x, sizes, source, target, backward)
         if corners:
             scale = (source - 1) / (target - 1) if target > 1 else 0
         else:
@@ -63,12 +73,12 @@ def _define(name: str, mode: _Mode) -> None:
         expect_floats(plan.name, grad)
         out = plan.empty(shape, grad.element, like_input(shape, grad))
         expect_shape(plan.name, "grad_output", grad, result_shape(op, out, None, sizes, *options))
-        resample_gradient(plan, out, grad, *_geometry(mode, out, sizes, options))
+        resample_gradient(plan, out, grad, *_geometry(mode, out, sizes, options, backward=True))
         return out
 
 
 for _spatial, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):
-    _define(f"upsample_nearest{_spatial}d", _Mode(1, doubles=_spatial == 2))
+    _define(f"upsample_nearest{_spatial}d", _Mode(1))
     _define(f"_upsample_nearest_exact{_spatial}d", _Mode(1, exact=True))
     _define(f"upsample_{_linear}{_spatial}d", _Mode(2))
 _define("upsample_bicubic2d", _Mode(4))

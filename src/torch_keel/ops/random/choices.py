@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.bridge import registry
+from torch_keel.bridge import registry, tangles
 from torch_keel.bridge.planning import operation
 from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.kernels.random.sampling import Draws, sample
@@ -29,8 +29,13 @@ def randperm(n: int, *, generator: torch.Generator | None = None, out: Tensor) -
         raise RuntimeError(
             f"randperm: n cannot be greater than {2 / torch.finfo(out.dtype).eps + 1:.0f} for {out.dtype}"
         )
+    if not (out.is_floating_point() or out.is_complex()):
+        torch.scalar_tensor(max(n - 1, 0), dtype=out.dtype, device="cpu")  # raises if the dtype cannot hold it
     numbers = torch.empty(n, dtype=torch.int64, device=out.device).random_(generator=generator)
     return out.resize_(n).copy_(numbers.argsort())
+
+
+tangles.guard("randperm.generator_out")
 
 
 def _refuse_bad_weights(least: Any, most: Any) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.bridge import overlap, registry
+from torch_keel.bridge import overlap, registry, tangles
 from torch_keel.bridge.dtypes import DTYPES
 from torch_keel.bridge.layouts import broadcast
 from torch_keel.bridge.planning import operation
@@ -155,3 +155,6 @@ def random_to(x: Tensor, high: int, *, generator: torch.Generator | None = None)
 @registry.direct("bernoulli.out")
 def bernoulli_out(p: Tensor, *, generator: torch.Generator | None = None, out: Tensor) -> Tensor:
     return out.resize_(p.shape).bernoulli_(p, generator=generator)
+
+
+tangles.guard("bernoulli.out")

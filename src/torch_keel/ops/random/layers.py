@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.bridge import registry
+from torch_keel.bridge import overlap, registry
 from torch_keel.bridge.planning import operation
 from torch_keel.kernels.random.sampling import Draws, sample
 from torch_keel.ops.creating.fills import empty_like
@@ -58,6 +58,7 @@ def _rrelu(plan: Plan, x: View, noise: View, low: Any, high: Any, key: Any) -> V
         raise RuntimeError(f"rrelu: noise has shape {list(noise.shape)}, but the input has {list(x.shape)}")
     if not x.element.type.is_float:
         raise NotImplementedError(f"rrelu is not implemented for {x.element}")
+    overlap.refuse_self_overlap(noise)
     result, type_ = plan.empty(x.shape, x.element), x.element.type
     sample(plan, _leaky, key, [result, noise], [x, k.Scalar(low, type_), k.Scalar(high, type_), x.element], cost=20)
     return result

@@ -101,6 +101,8 @@ def histc(x: Tensor, bins: int = 100, low: Any = 0, high: Any = 0) -> Tensor:
         raise NotImplementedError(f"histc is not implemented for {x.dtype}")
     if bins <= 0:
         raise RuntimeError(f"torch.histc: bins must be > 0, but got {bins}")
+    if x.is_floating_point() and low != high:
+        torch.histc(torch.empty(0, dtype=x.dtype, device="cpu"), 1, low, high)  # raises for bounds that do not fit
     given = None if low == high and x.numel() else (low, high)
     return _histc(x, bins, *_range("histc", x, given, 1), x.dtype)  # type: ignore[no-any-return]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torch_keel.bridge import ask_cpu
+from torch_keel.bridge import ask_cpu, tangles
 from torch_keel.bridge.dtypes import element_of
 from torch_keel.bridge.layouts import wrap_axis
 from torch_keel.bridge.planning import planned
@@ -64,3 +64,4 @@ def _running_extreme_into(largest: bool, plan: Plan, x: View, values: View, indi
 for _name, _largest in (("cummax", True), ("cummin", False)):
     planned(_name)(functools.partial(_running_extreme, _largest))
     planned(f"_{_name}_helper")(functools.partial(_running_extreme_into, _largest))
+    tangles.guard(f"_{_name}_helper")

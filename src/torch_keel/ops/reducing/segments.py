@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from torch_keel import lang as k
+from torch_keel.bridge.checks import require
 from torch_keel.bridge.layouts import wrap_axis
 from torch_keel.bridge.planning import planned
 from torch_keel.kernels.general.coordinates import Strided
@@ -83,6 +84,7 @@ def segment_reduce(
     axis, type_ = wrap_axis(axis, data.ndim), data.element.type
     if op not in _OPS or indices:
         raise RuntimeError(f"segment_reduce(): takes lengths or offsets, not indices, and one of {', '.join(_OPS)}")
+    require(not isinstance(initial, complex), f"segment_reduce(): initial must be real, not {initial}")
     if not type_.is_float:
         raise NotImplementedError(f"segment_reduce() is not implemented for {data.element}")
     segments, reducer = _segments(plan, data, lengths, offsets, axis, not unsafe), reducer_for(_OPS[op], type_)

@@ -43,7 +43,8 @@ def sort(plan: Plan, x: View, dim: int = -1, descending: bool = False, *, stable
 @planned("topk")
 def topk(plan: Plan, x: View, count: int, dim: int = -1, largest: bool = True, in_order: bool = True) -> Any:
     axis = wrap_axis(dim, x.ndim)
-    if not 0 <= count <= (length := with_axis(x).shape[axis]):
+    length = with_axis(x).shape[axis]
+    if not 0 <= count <= length:
         raise RuntimeError(f"topk: selected index k out of range: {count} is not from 0 to {length}")
     ask_cpu.on_stand_ins(aten.topk.default, x, min(count, 1), dim)
     values, indices = _pair(plan, [count if i == axis else size for i, size in enumerate(x.shape)], x.element)
@@ -64,7 +65,8 @@ def _one_of_each(plan: Plan, x: View, axis: int, keepdim: bool) -> tuple[tuple[V
 def kthvalue(plan: Plan, x: View, rank: int, dim: int = -1, keepdim: bool = False) -> tuple[View, View]:
     ask_cpu.on_stand_ins(aten.kthvalue.default, x, 1, dim)
     axis = wrap_axis(dim, x.ndim)
-    if not 1 <= rank <= (length := with_axis(x).shape[axis]):
+    length = with_axis(x).shape[axis]
+    if not 1 <= rank <= length:
         raise RuntimeError(f"kthvalue(): selected number k out of range for dimension {axis} of size {length}")
     results, (values, indices) = _one_of_each(plan, x, axis, keepdim)
     ranks = fill(plan, plan.empty((), k.int64), rank - 1).expand(values.shape)

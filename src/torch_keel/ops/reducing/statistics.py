@@ -10,6 +10,7 @@ import torch
 
 from torch_keel import lang as k
 from torch_keel.bridge import ask_cpu
+from torch_keel.bridge.checks import require
 from torch_keel.bridge.planning import planned
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Extreme, Moments, Sum, inner
@@ -34,6 +35,7 @@ def _variance(
     stand_ins = ask_cpu.on_stand_ins(op, x, dim, correction=-1, keepdim=keepdim)
     axes, type_ = axes_of(x, dim), x.element.type
     outputs = results_for(plan, stand_ins, x, axes, keepdim)
+    require(not isinstance(correction, complex), f"{plan.name}: the correction must be real, not {correction}")
     freedom = length_of(x, axes) - (1 if correction is None else correction)
     if freedom <= 0 and outputs[0].numel:
         warn(
