@@ -34,6 +34,7 @@ def pytest_configure(config):
     settings.set("fallback", "error")
     settings.set("autotune", False)
     devices.configure = harness.LIMITS[config.getoption("--limits")]
+    devices.backend = harness.BACKENDS.get(config.getoption("--limits"), devices.backend)
     if not VALIDATOR:
         message = "spirv-val is not installed, so the validation of kernels is skipped. It comes with SPIRV-Tools."
         config.issue_config_time_warning(pytest.PytestWarning(message), stacklevel=2)

@@ -11,7 +11,8 @@ from torch_keel.drivers.adapter import Adapter
 from torch_keel.drivers.interface import Backend
 
 GROUP = 64
-ADAPTER = Adapter(0, "Fake", "software", "none", "0", "", features=frozenset({"timestamps"}), cache_key="fake")
+FEATURES = frozenset({"timestamps", "int64"})
+ADAPTER = Adapter(0, "Fake", "software", "none", "0", "", features=FEATURES, cache_key="fake")
 
 
 def add_some(target, source, count, amount):
@@ -72,6 +73,7 @@ class Commands:
 
     def _carry_out(self, commands):
         for name, args in commands:
+            self._driver.now += 1e-8 * (name in ("copy", "fill"))
             match name, args:
                 case "bind", (pipeline,):
                     self._pipeline = pipeline
@@ -144,11 +146,14 @@ class Driver:
     def reusable(self):
         return Commands(self)
 
-    def allocate(self, size, tier):
+    def allocate(self, size, tier, peeked=False):
         memory = np.empty(size, np.uint8)
         made = Allocation(size, memory, memory.ctypes.data, memory.ctypes.data, memory)
         self._allocations.add(made)
         return made
+
+    def allocate_cached(self, size):
+        return None
 
     def release(self, allocation):
         self._allocations.remove(allocation)

@@ -1,13 +1,21 @@
 """What the tests share: comparing with the CPU, running one kernel, and devices with meaner limits."""
 
+import subprocess
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_keel.bridge.planning import operation
 from torch_keel.drivers.limits import limits_of
+from torch_keel.lang.spirv import to_spirv
 from torch_keel.runtime import devices
+
+BASICS = frozenset({"int64", "storage8", "storage16", "half_conversion"})
+APPLES = BASICS | {"float16", "subgroups", "full_subgroups", "pinned_subgroups", "timestamps", "float_atomics"}
+APPLES |= {f"{mode}{bits}" for mode in ("special_values", "round_even") for bits in (16, 32)}
 
 
 def _checked(adapter):
@@ -23,9 +31,9 @@ def _tiny(adapter):
 
 
 def _bare(adapter):
-    """No optional feature, and the smallest limits that Vulkan allows."""
+    """No optional feature but 64-bit integers and narrow storage, and the smallest limits that Vulkan allows."""
     least = {"subgroup_size": 1, "shared_memory": 16384, "max_invocations": 128, "push_bytes": 128}
-    return _checked(replace(adapter, features=frozenset(), matrix_shapes=(), **least))
+    return _checked(replace(adapter, features=adapter.features & BASICS, matrix_shapes=(), **least))
 
 
 def _as_gpu(adapter):
@@ -35,7 +43,48 @@ def _as_gpu(adapter):
     return adapter, replace(limits, target=target)
 
 
-LIMITS = {"plain": devices.configure, "checked": _checked, "tiny": _tiny, "bare": _bare, "gpu": _as_gpu}
+def _words(adapter):
+    """No 64-bit integers, no 8- or 16-bit storage, and halves converted by hand."""
+    return _checked(adapter.without(BASICS, "a test"))
+
+
+def _as_apple(adapter):
+    """An M1's features, and the variants that it gets. Checking would keep in place the loads that are at stake."""
+    adapter = replace(adapter, features=adapter.features & APPLES, matrix_shapes=(), shared_memory=32768)
+    limits = limits_of(replace(adapter, traits=adapter.traits | {"translated"}))
+    return adapter, replace(limits, target=replace(limits.target, emulated=False, parallel=16))
+
+
+def _run(command, given):
+    done = subprocess.run(command, input=given, capture_output=True)
+    assert not done.returncode, f"{command[0]}: {done.stdout.decode()[-2000:]}{done.stderr.decode()}"
+    return done.stdout
+
+
+def translate(code, *options):
+    """SPIR-V as text, by SPIRV-Cross. MoltenVK does this, and Metal and GLSL share the code that orders expressions."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.spv").write_bytes(code)
+        return _run(["spirv-cross", str(Path(folder, "kernel.spv")), *options], None).decode()
+
+
+def _round_trip(function, target):
+    with tempfile.TemporaryDirectory() as folder:
+        text, result = translate(to_spirv(function, target), "--vulkan-semantics"), Path(folder, "kernel.spv")
+        _run(["glslangValidator", *"--stdin -S comp --target-env vulkan1.2 -o".split(), str(result)], text.encode())
+        return result.read_bytes()
+
+
+LIMITS = {
+    "plain": devices.configure,
+    "checked": _checked,
+    "tiny": _tiny,
+    "bare": _bare,
+    "gpu": _as_gpu,
+    "words": _words,
+    "apple": _as_apple,
+}
+BACKENDS = {"apple": devices.backend._replace(emit=_round_trip)}
 
 
 def has(feature):

@@ -34,10 +34,15 @@ class Watched:
         taken = sum(each.size for each, place in self.places.items() if self.heap(place) == heap)
         return self.rig.heaps[heap] - taken
 
-    def allocate(self, size, place):
-        made = super().allocate(size, place)
+    def allocate(self, size, place, peeked=False):
+        made = super().allocate(size, place, peeked)
         self.places[made] = place
         self.rig.objects += 1
+        return made
+
+    def allocate_cached(self, size):
+        if made := super().allocate_cached(size):
+            self.places[made] = "host"
         return made
 
     def release(self, allocation):
@@ -113,7 +118,9 @@ class Rig:
         driver = type("Driver", (Watched, backend.open), {"rig": self})
         self.device = Device(_INDEX, adapter, limits, backend._replace(open=driver))
         self.supervisor = self.device._supervisor
-        self._observers = programs.observers[:] if backend is FAKE else []  # its code is no SPIR-V to validate
+        self._observers = (
+            programs.observers[:] if backend.emit is FAKE.emit else []
+        )  # its code is no SPIR-V to validate
         del programs.observers[: len(self._observers)]
 
     @property

@@ -10,6 +10,12 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
+# Those that a device can do without.
+FEATURES = (
+    *("matrices", "bfloat16_matrices", "subgroups", "timestamps", "memory_budget", "float_atomics", "int64_atomics"),
+    *("float16", "float64", "half_conversion", "int64", "storage8", "storage16"),
+)
+
 
 def _choice(*valid: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
@@ -39,6 +45,10 @@ def _names(value: Any) -> tuple[str, ...] | None:
         return None
     items = value if isinstance(value, list | tuple) else str(value).split(",")
     return tuple(str(item).strip() for item in items if str(item).strip())
+
+
+def _features(value: Any) -> tuple[str, ...]:
+    return tuple(map(_choice(*FEATURES), _names(value) or ()))
 
 
 def _folder(value: Any) -> Path:
@@ -84,6 +94,7 @@ class Settings:
     fusion = _Setting(_switch, True)
     checked = _Setting(_switch, False)
     visible_devices = _Setting(_names, None, may_be_empty=True)  # an empty list hides every device, as with CUDA
+    disable = _Setting(_features, None)
     memory_limit = _Setting(_size, None)
     cache_dir = _Setting(_folder, None)
 

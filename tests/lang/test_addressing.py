@@ -12,6 +12,7 @@ from torch_keel.lang.spirv import to_spirv
 from torch_keel.lang.target import Lowering
 from torch_keel.plans.view import View
 
+TARGET = k.Target(frozenset({"int64"}))
 WITH_ADDRESSES = {"pushed", "load_at", "store_at", "atomic_at"}
 WITH_BUFFERS = {"record", "argument", "size", "table", "buffer", "first_group", "load", "store", "atomic", "fault"}
 
@@ -31,7 +32,7 @@ def every_access(out, counts, rows, length, scale):
 
 
 def source(kernel, *args, lowering):
-    return kernel, flatten(args, []), {}, 32, k.Target(), lowering
+    return kernel, flatten(args, []), {}, 32, TARGET, lowering
 
 
 @pytest.mark.parametrize("lowering", [Lowering(*flags) for flags in itertools.product((False, True), repeat=4)])
@@ -58,6 +59,6 @@ def test_a_rewrite_is_as_if_its_rule_had_been_traced():
         trace = record(*source(kernel, lowering=Lowering()))
         with trace.active():
             rewrite({"record": lambda _: None, "first_group": lambda node: k.const(0, node.type), **rules})
-        return to_spirv(trace.function, k.Target())
+        return to_spirv(trace.function, TARGET)
 
     assert emitted(lambda x: -x, {"neg": lambda _, x: 0 - x}) == emitted(lambda x: 0 - x, {})

@@ -9,8 +9,8 @@ from torch_keel.drivers.adapter import Adapter
 from torch_keel.lang.ir import Function
 from torch_keel.lang.target import Target
 
-# A kind of memory. "device" is the fastest for kernels, and mapped where that costs them nothing. "host" is mapped
-# and cached. "window" is mapped and as near the GPU as can be.
+# A kind of memory. "device" is the fastest for kernels. "host" is mapped, and cached if that can be had. "window" is
+# mapped and as near the GPU as can be.
 Tier = Literal["device", "host", "window"]
 Handle = Any  # a back end's own name for a buffer or a pipeline; the runtime only hands it back
 
@@ -24,6 +24,13 @@ class Allocation(Protocol):
     address: int  # for kernels
     mapped: int  # for the host, or 0
     buffer: Handle
+
+
+class CarveOut(NamedTuple):
+    """Of the memory that the firmware sets aside for an integrated GPU. The system does not count it as its own."""
+
+    taken: int  # by this process
+    room: int
 
 
 class Recorder(Protocol):
@@ -104,8 +111,19 @@ class Driver(Protocol):
     def headroom(self, heap: int) -> int:
         """The bytes that this process can still take from a heap without being paged by the system."""
 
-    def allocate(self, size: int, tier: Tier) -> Allocation:
-        """Raises DriverMemoryError when the heap is full."""
+    def carved_out(self) -> CarveOut: ...
+
+    def allocate(self, size: int, tier: Tier, peeked: bool = False) -> Allocation:
+        """Raises DriverMemoryError when the heap is full.
+
+        The GPU's memory is `peeked` if the host will read a few bytes at a time. It is then mapped, where it can be.
+        """
+
+    def allocate_cached(self, size: int) -> Allocation | None:
+        """Memory that the host reads quickly, after a `refresh`. None where the host's tier is as good."""
+
+    def refresh(self, allocation: Any, start: int, size: int) -> None:
+        """Lets the host see what the GPU has written there. The start is a multiple of 256."""
 
     def release(self, allocation: Any) -> None: ...
 

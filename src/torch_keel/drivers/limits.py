@@ -9,7 +9,6 @@ from torch_keel.lang.target import Target
 from torch_keel.settings import settings
 
 MiB = 2**20
-_NVIDIA = 0x10DE
 
 # By kind of device: workgroups that run at once; seconds for a unit of cost before a kernel is measured, which errs
 # far on the slow side; and seconds for a unit in an ordinary kernel.
@@ -42,18 +41,23 @@ def limits_of(adapter: Adapter) -> Limits:
     largest = adapter.max_allocation // MiB * MiB
     if adapter.kind == "software":
         largest = min(largest, 1024 * MiB)  # they state 2 GiB, but keep sizes in signed 32-bit integers
+    invocations = adapter.max_invocations
+    if adapter.max_subgroups and adapter.subgroup_size > 1:
+        invocations = min(invocations, adapter.max_subgroups * adapter.subgroup_size)
     target = Target(
         features=adapter.features,
         subgroup_size=adapter.subgroup_size,
         shared_memory=adapter.shared_memory,
-        max_invocations=adapter.max_invocations,
+        max_invocations=invocations,
+        largest_group=adapter.max_invocations,
         push_bytes=adapter.push_bytes,
         matrix_shapes=adapter.matrix_shapes,
         page_bits=min(26, largest.bit_length() - 3),
         parallel=adapter.cores or parallel,
-        registers=255 if adapter.vendor == _NVIDIA else Target.registers,
+        registers=adapter.registers,
         emulated=adapter.kind == "software",
-        mesa_bugs=adapter.kind == "software",
+        mesa_bugs="mesa_bugs" in adapter.traits,
+        translated="translated" in adapter.traits,
     )
     return Limits(
         target,

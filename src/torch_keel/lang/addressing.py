@@ -35,7 +35,7 @@ def use_addresses() -> bool:
     return rules.launch.address is not None
 
 
-def _pushed(offset: int, type_: Type) -> Value:
+def pushed(offset: int, type_: Type) -> Value:
     current().function.pushed[offset] = type_
     return pure("pushed", type_, detail=offset)
 
@@ -58,7 +58,7 @@ class _Record:
         self.size = end + -end % 8
 
     def read(self, offset: int, type_: Type) -> Value:
-        return _pushed(offset, type_) if self.address is None else _load(self.address + offset, type_)
+        return pushed(offset, type_) if self.address is None else _load(self.address + offset, type_)
 
 
 class _Buffer(NamedTuple):
@@ -84,7 +84,7 @@ class _Rules:
             record.address = table + cast(row, u64) * record.size
             return record
         if self._lowering.indirect or record.size + 8 > self._trace.target.push_bytes:
-            record.address = _pushed(8, u64)
+            record.address = pushed(8, u64)
         self.launch = record
         return record
 
@@ -96,7 +96,7 @@ class _Rules:
         copy = record.offsets[id(node)] + 8
         fits = copy + node.type.bits // 8 <= self._trace.target.push_bytes
         is_copied = self._lowering.indirect and record is self.launch and fits
-        return _pushed(copy, node.type) if is_copied else self.argument(node, record)
+        return pushed(copy, node.type) if is_copied else self.argument(node, record)
 
     def table(self, node: Node, record: _Record) -> Value:
         return record.read(record.offsets[id(node)], u64)
@@ -109,7 +109,7 @@ class _Rules:
         return _Buffer(node.detail.element.size, base, page_table, extent)
 
     def first_group(self, node: Node) -> Value:
-        return _pushed(0, node.type)
+        return pushed(0, node.type)
 
     def load(self, node: Node, buffer: _Buffer, index: Value) -> Value:
         return emit("load_at", node.type, self._address(buffer, index, *node.detail), detail=node.detail.size)

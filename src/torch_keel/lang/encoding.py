@@ -11,11 +11,21 @@ from torch_keel.lang.types import Element, f32, i32, u32, unsigned
 from torch_keel.lang.values import Complex, Number, Numbers, Value, Values, const, pure
 
 
+def _half_value(bits: Value) -> Value:
+    """The half in a word's low bits, worked out with integers, for devices whose own conversion loses denormals."""
+    size = bits & 0x7FFF
+    small = bitcast(cast(cast(size, i32), f32) * 2.0**-24, u32)
+    large = (size << 13) + where(size < 0x7C00, const(112 << 23, u32), 224 << 23)
+    return bitcast(where(size < 0x400, small, large) | ((bits & 0x8000) << 16), f32)
+
+
 def _field(word: Value, element: Element, shift: int) -> Value:
     """The narrow element that starts at bit `shift` of a u32."""
     bits = 8 * element.size
-    if element is types.float16:
+    if element is types.float16 and "half_conversion" in current().target.features:
         return pure("unpack_half", f32, word, detail=shift // 16)
+    if element is types.float16:
+        return _half_value(word >> shift)
     if element is types.bfloat16:
         return bitcast(word & 0xFFFF0000 if shift else word << 16, f32)
     if element in (types.int8, types.int16):
@@ -63,7 +73,7 @@ def encode(numbers: Numbers, element: Element) -> list[Value]:
         return [bitcast(x, unsigned(x.type)) for x in values]
     per_word = 4 // element.size
     groups = [values[i : i + per_word] for i in range(0, len(values), per_word)]
-    if element is types.float16 and {"float16", "round_even16"} <= current().target.features:
+    if element is types.float16 and {"float16", "round_even16", "half_conversion"} <= current().target.features:
         return [pure("pack_halves", u32, *(*group, const(0.0, f32))[:2]) for group in groups]
     words = []
     for group in groups:

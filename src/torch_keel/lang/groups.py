@@ -19,8 +19,9 @@ State = tuple[Value, ...]  # what a reduction carries
 
 def subgroup_size() -> int:
     """Subgroups are runs of this many `local_id`s. It is 1 where there are no subgroup operations."""
-    size = current().target.subgroup_size
-    return size if group_size() % size == 0 else 1
+    target = current().target
+    fits = group_size() % target.subgroup_size == 0 and group_size() <= target.max_invocations
+    return target.subgroup_size if fits else 1
 
 
 def _exchange(op: str, x: Value, lane: Size) -> Value:

@@ -16,6 +16,7 @@ As traced, a kernel knows neither where its arguments lie nor what a buffer is. 
     fault        code, *numbers                        nothing: it reports bad data
 
 `addressing` rewrites all of them, and leaves `pushed`, `load_at`, `store_at` and `atomic_at`, which take addresses.
+`narrow` adds `exchange_at`: given an address, an old word and a new one, it stores the new if it finds the old there.
 """
 
 from __future__ import annotations

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from torch_keel.lang.addressing import use_addresses
 from torch_keel.lang.control import Var, fault, when
 from torch_keel.lang.ir import Function, Name
+from torch_keel.lang.narrow import use_whole_words
+from torch_keel.lang.pairs import use_pairs
 from torch_keel.lang.scalars import cast
 from torch_keel.lang.target import MOST_TRIPS, KernelError, Lowering, Target
 from torch_keel.lang.trace import Trace
@@ -38,6 +40,9 @@ def trace_kernel(
     trace = record(kernel, signature, options, size, target, lowering)
     with trace.active():
         in_memory = use_addresses()
+        trace.trips = None  # the bound is on the kernel's own loops
+        use_whole_words()
+        use_pairs()
     return Traced(trace.function, trace.reads, trace.writes, in_memory)
 
 
@@ -45,8 +50,8 @@ def record(
     kernel: Kernel, signature: object, options: dict[str, object], size: int, target: Target, lowering: Lowering
 ) -> Trace:
     """Calls the kernel on traced values. The IR then names buffers and arguments, and has no addresses."""
-    if size > target.max_invocations:
-        raise KernelError(f"{kernel.__name__}: workgroups of {size}, but this device has {target.max_invocations}")
+    if size > (most := max(target.max_invocations, target.largest_group)):
+        raise KernelError(f"{kernel.__name__}: workgroups of {size}, but this device has {most}")
     trace = Trace(kernel.__name__, size, target, lowering)
     with trace.active():
         arguments = Unpacker()

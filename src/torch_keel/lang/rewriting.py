@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from torch_keel.lang.ir import Block
+from torch_keel.lang.ir import Block, Node
 from torch_keel.lang.trace import current
 
 
-def rewrite(rules: Mapping[str, Callable[..., object]]) -> None:
+def rewrite(rules: Mapping[str, Callable[..., object]], applies: Callable[[Node], bool] | None = None) -> None:
     """Replaces each node of the current trace whose op has a rule with whatever `rule(node, *args)` traces.
 
     A rule is written in the kernel language. Its result takes the node's place among the arguments of later nodes, and
     may be any object if those have rules too. The outcome is as if the rules had run while the kernel was traced: a
-    pure node that they repeat is computed once.
+    pure node that they repeat is computed once. If `applies` is given, it picks which of those nodes are replaced.
     """
     trace = current()
     known, replaced = trace.known, dict[int, object]()
@@ -31,7 +31,7 @@ def rewrite(rules: Mapping[str, Callable[..., object]]) -> None:
                     node.args = tuple(map(replaced.get, ids, node.args))
                     ids = tuple(map(id, node.args))
                 op = node.op
-                if op in rules:
+                if op in rules and (applies is None or applies(node)):
                     replaced[id(node)] = rules[op](node, *node.args)
                     continue
                 if node.is_pure:

@@ -29,7 +29,8 @@ class Target:
     features: frozenset[str] = frozenset()
     subgroup_size: int = 1  # 1 without subgroup operations
     shared_memory: int = 16384
-    max_invocations: int = 128
+    max_invocations: int = 128  # in a workgroup
+    largest_group: int = 128  # the same for a kernel that can do without subgroups
     push_bytes: int = 128
     matrix_shapes: tuple[tuple[int, int, int], ...] = ()
     page_bits: int = 26
@@ -37,6 +38,7 @@ class Target:
     registers: int = 128  # that an invocation can have without spilling
     emulated: bool = False  # a slow software driver: compiling is slow and barriers are dear, so unroll little
     mesa_bugs: bool = False  # the language must steer round the miscompilations of Mesa's software driver
+    translated: bool = False  # the driver turns SPIR-V into another language's text, and the emitter must suit that
 
     def group_size(self, wanted: int = 256) -> int:
         """A power of two, up to `wanted`, that the device takes as a workgroup's size."""

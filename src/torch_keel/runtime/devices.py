@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import atexit
 import functools
+import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 
 from torch_keel.drivers.adapter import KINDS, Adapter
 from torch_keel.drivers.errors import DriverError
@@ -17,6 +17,7 @@ from torch_keel.drivers.vulkan.backend import VULKAN
 from torch_keel.runtime import shelter
 from torch_keel.runtime.device import Device
 from torch_keel.runtime.errors import DeviceUnavailableError
+from torch_keel.runtime.trust.verdicts import Verdicts
 from torch_keel.settings import settings
 from torch_keel.warn import warn
 
@@ -28,6 +29,7 @@ _LINUX_REMEDY = (
     "Install your GPU's Vulkan driver. On Debian or Ubuntu, `sudo apt install libvulkan1 mesa-vulkan-drivers` "
     "covers AMD, Intel and a software driver; NVIDIA's own driver includes Vulkan."
 )
+_ONCE_REQUIRED = {"int64", "storage8", "storage16"}
 _FORKED = (
     "Keel cannot be used in a forked process once its parent has used it. Keep DataLoader workers on the CPU and "
     "move each batch in the main process, or start processes with the 'spawn' method."
@@ -43,22 +45,24 @@ class _Current(threading.local):
 _current = _Current()
 _opened: dict[int, Device] = {}
 _opening = threading.RLock()
+_failures: dict[int, dict[str, str]] = {}  # of the checks, by an open device's position in the loader's list
 _forked = False
 
 
 def _as_found(adapter: Adapter) -> tuple[Adapter, Limits]:
-    if adapter.kind == "software":  # its matrices are emulated, and slower than plain arithmetic
-        adapter = replace(adapter, features=adapter.features - {"matrices", "bfloat16_matrices"}, matrix_shapes=())
+    if "slow_matrices" in adapter.traits:
+        adapter = adapter.without(["matrices"], "they are emulated, and slower than plain arithmetic")
     return adapter, limits_of(adapter)
 
 
 configure: Callable[[Adapter], tuple[Adapter, Limits]] = _as_found  # tests run every op under other limits
+backend = VULKAN  # and through other translators
 
 
 @functools.cache
 def _found() -> tuple[list[Adapter], str]:
     try:
-        return VULKAN.survey(), "the Vulkan loader lists no device"
+        return backend.survey(), "the Vulkan loader lists no device"
     except DriverError as error:
         return [], str(error)
 
@@ -68,14 +72,19 @@ def survey() -> list[Adapter]:
     return list(_found()[0])
 
 
+def _rank(adapter: Adapter) -> tuple[bool, bool, int]:
+    """A GPU that earlier releases refused comes after the others, so that an index means the GPU that it always did."""
+    return adapter.kind == "software", not _ONCE_REQUIRED <= adapter.offered, KINDS.index(adapter.kind)
+
+
 def _usable() -> list[Adapter]:
     """Best first. A card that two drivers list counts once; software devices are never merged."""
     unique: dict[object, Adapter] = {}
-    for adapter in sorted(survey(), key=lambda each: (KINDS.index(each.kind), -len(each.features))):
+    for adapter in sorted(survey(), key=lambda each: (_rank(each), -len(each.offered))):
         if not adapter.missing:
             distinct = adapter.kind == "software" or not adapter.uuid.strip("0")
             unique.setdefault(adapter.position if distinct else adapter.uuid, adapter)
-    return sorted(unique.values(), key=lambda each: (KINDS.index(each.kind), each.position))
+    return sorted(unique.values(), key=lambda each: (_rank(each), each.position))
 
 
 @functools.lru_cache(maxsize=4)
@@ -94,11 +103,27 @@ def _visible(wanted: tuple[str, ...] | None) -> list[Adapter]:
 
 
 def adapters() -> list[Adapter]:
-    return list(_visible(settings.visible_devices))
+    """Those that are open have lost the features that failed their checks."""
+    visible = list(_visible(settings.visible_devices))
+    for i, adapter in enumerate(visible):
+        for feature, problem in _failures.get(adapter.position, {}).items():
+            visible[i] = visible[i].without([feature], f"its check failed: {problem}")
+    return visible
+
+
+def peers() -> list[int]:
+    """The devices of the first one's kind. Sharing work with a lesser kind would let that set the pace."""
+    visible = adapters()
+    is_chosen = settings.visible_devices is not None
+    return [i for i, adapter in enumerate(visible) if is_chosen or adapter.kind == visible[0].kind]
 
 
 def count() -> int:
     return len(_visible(settings.visible_devices))
+
+
+def _lacks() -> str:
+    return "; ".join(f"{each.name} lacks {', '.join(each.missing)}" for each in survey() if each.missing)
 
 
 def why_none() -> str:
@@ -107,8 +132,7 @@ def why_none() -> str:
         valid = ", ".join(f"{i} ({adapter.name})" for i, adapter in enumerate(usable))
         asked = ",".join(settings.visible_devices or ())
         return f"KEEL_VISIBLE_DEVICES is {asked!r}, which matches no device. Valid values, by index or name: {valid}."
-    lacks = "; ".join(f"{adapter.name} lacks {', '.join(adapter.missing)}" for adapter in survey())
-    return f"Keel found no usable GPU: {lacks or _found()[1]}. {_REMEDIES.get(sys.platform, _LINUX_REMEDY)}"
+    return f"Keel found no usable GPU: {_lacks() or _found()[1]}. {_REMEDIES.get(sys.platform, _LINUX_REMEDY)}"
 
 
 def _check(index: int) -> None:
@@ -126,17 +150,42 @@ def _open(index: int) -> Device:
     if _forked:
         raise RuntimeError(_FORKED)
     _check(index)
-    is_first = not _opened
-    device = shelter.call(_opening, _open_once, index)
-    if device.adapter.kind == "software" and is_first:
-        warn(f"Keel is using a software driver, {device.adapter.name}: it runs on the CPU, slowly.")
-    return device
-
-
-def _open_once(index: int) -> Device:
-    if index not in _opened:
-        _opened[index] = Device(index, *configure(adapters()[index]), VULKAN)
+    for message in shelter.call(_opening, _open_once, index):
+        warn(message)
     return _opened[index]
+
+
+def _open_once(index: int) -> list[str]:
+    """Gives the warnings, since one can run the program's own code."""
+    if index in _opened:
+        return []
+    found, notes = adapters()[index], _notes_on(index)
+    failures = _failures[found.position] = Verdicts(*configure(found), backend).failures()
+    _opened[index] = Device(index, *configure(adapters()[index]), backend)
+    return notes + [
+        f"keel:{index} ({found.name}) failed Keel's check of {feature}: {problem}. Keel does without, which may be "
+        f"slower. `keel doctor` checks again, as after a new driver, and KEEL_DISABLE={feature} ends this warning."
+        for feature, problem in failures.items()
+    ]
+
+
+def _notes_on(index: int) -> list[str]:
+    """What to say of the choice of a device that is about to be opened."""
+    visible = adapters()
+    adapter, best = visible[index], visible[0]
+    if adapter.kind == "software" and not _opened:
+        reason = f" {_lacks()}." if _lacks() and settings.visible_devices is None else ""
+        return [f"Keel is using a software driver, {adapter.name}: it runs on the CPU, slowly.{reason}"]
+    before = {each in peers() for each in _opened}
+    if "LOCAL_RANK" in os.environ or multiprocessing.parent_process():
+        before.add(True)  # another worker has the first device
+    if before == {index not in peers()}:
+        lesser = next(visible[i] for i in (index, *_opened) if i not in peers())
+        return [
+            f"Keel is sharing work between {best.name} ({best.kind}) and {lesser.name} ({lesser.kind}), so the slower "
+            f"may set the pace. Set KEEL_VISIBLE_DEVICES={best.kind} to use one kind, or name both to end this warning."
+        ]
+    return []
 
 
 def opened() -> list[Device]:

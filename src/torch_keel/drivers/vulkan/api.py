@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_keel.drivers.errors import DriverError, DriverLostError, DriverMemoryError, NoDriverError
+from torch_keel.drivers.vulkan.known import ENVIRONMENT
 
 
 def _declarations() -> Any:
@@ -49,6 +50,7 @@ _STRUCTURE_TYPES = {
     "DeviceCreateInfo": 3,
     "SubmitInfo": 4,
     "MemoryAllocateInfo": 5,
+    "MappedMemoryRange": 6,
     "FenceCreateInfo": 8,
     "QueryPoolCreateInfo": 11,
     "BufferCreateInfo": 12,
@@ -72,6 +74,7 @@ _STRUCTURE_TYPES = {
     "MemoryAllocateFlagsInfo": 1000060000,
     "PhysicalDeviceShaderBfloat16FeaturesKHR": 1000141000,
     "PhysicalDeviceShaderSMBuiltinsPropertiesNV": 1000154001,
+    "PhysicalDeviceShaderCorePropertiesAMD": 1000185000,
     "PhysicalDeviceShaderCoreProperties2AMD": 1000227000,
     "PhysicalDeviceSubgroupSizeControlProperties": 1000225000,
     "PipelineShaderStageRequiredSubgroupSizeCreateInfo": 1000225001,
@@ -82,6 +85,7 @@ _STRUCTURE_TYPES = {
     "PhysicalDevicePipelineExecutablePropertiesFeaturesKHR": 1000269000,
     "PipelineExecutableInfoKHR": 1000269003,
     "PipelineExecutableStatisticKHR": 1000269004,
+    "PhysicalDeviceMaintenance4Properties": 1000413001,
     "PhysicalDeviceCooperativeMatrixFeaturesKHR": 1000506000,
     "CooperativeMatrixPropertiesKHR": 1000506001,
 }
@@ -104,6 +108,8 @@ _LOADERS = {
 
 @functools.cache
 def library() -> Any:
+    for variable, value in ENVIRONMENT.get(sys.platform, {}).items():
+        os.environ.setdefault(variable, value)
     names = list(_LOADERS.get(sys.platform, ["libvulkan.so.1"]))
     if sdk := os.environ.get("VULKAN_SDK"):
         names.append(str(Path(sdk, "lib", names[0])))

@@ -9,16 +9,18 @@ from typing import Any
 
 from torch_keel.drivers.adapter import Adapter
 from torch_keel.drivers.errors import DriverError, DriverMemoryError, NoDriverError
-from torch_keel.drivers.interface import Tier
+from torch_keel.drivers.interface import CarveOut, Tier
 from torch_keel.drivers.vulkan import api
 from torch_keel.drivers.vulkan import instance as instances
 from torch_keel.drivers.vulkan.api import ffi
 from torch_keel.drivers.vulkan.commands import Commands, Recorder, Secondary
+from torch_keel.drivers.vulkan.features import OPTIONAL, REQUIRED, FeatureChain
+from torch_keel.drivers.vulkan.heaps import MAPPED, VISIBLE, Heaps
 
-_LOCAL, _MAPPED, _CACHED = 0x1, 0x2 | 0x4, 0x8
-_EXOTIC = ~0xF  # lazy, protected and uncached types
 _USAGE = 0x1 | 0x2 | 0x20 | 0x20000  # copy from, copy to, storage, device address
 _WHOLE_SIZE = 2**64 - 1
+_ATOM = 256  # the most that a driver may ask ranges of memory that is not coherent to be a multiple of
+_FULL_SUBGROUPS = 0x2
 
 
 @dataclass(eq=False)
@@ -62,16 +64,18 @@ class Driver:
         adapter = self.adapter
         listed = list(enumerate(self._instance.physical_devices()))
         listed.sort(key=lambda pair: pair[0] != adapter.position)
-        matching = (physical for i, physical in listed if self._instance.describe(i, physical).uuid == adapter.uuid)
-        self._physical = physical = next(matching, None)
-        if physical is None:
+        reports = ((physical, instances.read_report(physical)) for _, physical in listed)
+        found = next(((physical, report) for physical, report in reports if report.uuid == adapter.uuid), None)
+        if found is None:
             raise NoDriverError(f"{adapter.name} is no longer listed by the Vulkan loader")
+        self._physical, self._report = physical, report = found
+        self.tick_seconds = report.tick_seconds
 
-        wanted = [*instances.REQUIRED.values(), *(v for k, v in instances.OPTIONAL.items() if k in adapter.features)]
-        features = instances.FeatureChain([flags for _, flags in wanted])
+        wanted = [*REQUIRED.values(), *(needs for name, needs in OPTIONAL.items() if name in adapter.features)]
+        features = FeatureChain([flags for _, flags in wanted])
         for _, flags in wanted:
             features.enable(flags)
-        needed = [name for name, _ in wanted if name]
+        needed = list({name: None for name, _ in wanted if name})
         needed += {"VK_KHR_portability_subset"} & instances.extensions(physical)
         names, priority = api.Names(needed), ffi.new("float*", 1.0)
         self.family, self.stamp_bits = instances.queue_family(physical) or (0, 0)
@@ -85,14 +89,10 @@ class Driver:
             ppEnabledExtensionNames=names.pointer,
         )
         self.handle = api.create("Device", physical, info)
-        found = ffi.new("VkQueue*")
-        api.call("vkGetDeviceQueue", self.handle, self.family, 0, found)
-        self.queue = found[0]
-
-        properties = ffi.new("VkPhysicalDeviceProperties*")
-        api.call("vkGetPhysicalDeviceProperties", physical, properties)
-        self.tick_seconds = properties.limits.timestampPeriod * 1e-9
-        self._memory = instances.memory_properties(physical)
+        made = ffi.new("VkQueue*")
+        api.call("vkGetDeviceQueue", self.handle, self.family, 0, made)
+        self.queue = made[0]
+        self._heaps = Heaps(report, self._allowed_types())
 
         push = ffi.new("VkPushConstantRange*", {"stageFlags": 0x20, "size": adapter.push_bytes})
         layout = api.new("PipelineLayoutCreateInfo", pushConstantRangeCount=1, pPushConstantRanges=push)
@@ -128,52 +128,84 @@ class Driver:
 
     # Memory
 
-    def _memory_type(self, tier: Tier, allowed: int = -1) -> int:
-        def merit(i: int) -> tuple[int, ...]:
-            flags, heap = self._memory.memoryTypes[i].propertyFlags, self._memory.memoryTypes[i].heapIndex
-            local, mapped, size = flags & _LOCAL, flags & _MAPPED == _MAPPED, self._memory.memoryHeaps[heap].size
-            if tier == "device":
-                return local, size, mapped == (self.adapter.kind == "discrete")
-            return (mapped, flags & _CACHED, not local, size) if tier == "host" else (mapped, local, size)
+    def _new_buffer(self, size: int) -> tuple[Any, Any]:
+        """A buffer, and what it needs of its memory."""
+        buffer = api.create("Buffer", self.handle, api.new("BufferCreateInfo", size=size, usage=_USAGE))
+        needs = ffi.new("VkMemoryRequirements*")
+        api.call("vkGetBufferMemoryRequirements", self.handle, buffer, needs)
+        return buffer, needs
 
-        types = range(self._memory.memoryTypeCount)
-        usable = [i for i in types if allowed >> i & 1 and not self._memory.memoryTypes[i].propertyFlags & _EXOTIC]
-        return max(usable, key=merit)
+    def _allowed_types(self) -> int:
+        """As bits. They are the same for every buffer of one usage."""
+        buffer, needs = self._new_buffer(_ATOM)
+        api.call("vkDestroyBuffer", self.handle, buffer, ffi.NULL)
+        return int(needs.memoryTypeBits)
 
     def heap(self, tier: Tier) -> int:
-        return int(self._memory.memoryTypes[self._memory_type(tier)].heapIndex)
+        return self._heaps.heap(tier)
 
-    def headroom(self, heap: int) -> int:
-        size = int(self._memory.memoryHeaps[heap].size)
-        ours = sum(each.size for each in self._allocations if each.heap == heap)
+    def _taken(self) -> list[int]:
+        heaps = range(len(self._report.heaps))
+        return [sum(each.size for each in self._allocations if each.heap == heap) for heap in heaps]
+
+    def _rooms(self) -> list[int]:
+        """The headroom of each of Vulkan's heaps."""
+        heaps = zip((heap.size for heap in self._report.heaps), self._taken())
         if "memory_budget" not in self.adapter.features:
-            return size - size // 8 - ours  # the desktop and the driver need some too
+            return [size - size // 8 - ours for size, ours in heaps]  # the desktop and the driver need some too
         head, budget = api.new("PhysicalDeviceMemoryProperties2"), api.new("PhysicalDeviceMemoryBudgetPropertiesEXT")
         api.call("vkGetPhysicalDeviceMemoryProperties2", self._physical, api.chain(head, budget))
-        return int(min(budget.heapBudget[heap] - budget.heapUsage[heap], size - ours)) - min(size // 32, 2**28)
+        return [
+            min(budget.heapBudget[i] - budget.heapUsage[i], size - ours) - min(size // 32, 2**28)
+            for i, (size, ours) in enumerate(heaps)
+        ]
 
-    def allocate(self, size: int, tier: Tier) -> Allocation:
+    def headroom(self, heap: int) -> int:
+        rooms = self._rooms()
+        return sum(max(0, rooms[part]) for part in self._heaps.parts(heap))
+
+    def carved_out(self) -> CarveOut:
+        return self._heaps.carved_out(self._taken(), self._rooms())
+
+    def allocate(self, size: int, tier: Tier, peeked: bool = False) -> Allocation:
+        kinds = self._heaps.types(tier, peeked)
+        if len(kinds) > 1:  # the system would page a heap that is overfilled, rather than refuse
+            rooms = self._rooms()
+            kinds = [kind for kind in kinds if rooms[self._report.memory_types[kind].heap] >= size]
+        refusal = DriverMemoryError(f"no heap has {size} bytes to spare")
+        for kind in kinds:
+            try:
+                return self._allocate(size, kind, MAPPED)
+            except DriverMemoryError as error:
+                refusal = error.with_traceback(None)
+        raise refusal
+
+    def allocate_cached(self, size: int) -> Allocation | None:
+        kind = self._heaps.cached_type()
+        return None if kind is None else self._allocate(size, kind, VISIBLE)
+
+    def refresh(self, allocation: Allocation, start: int, size: int) -> None:
+        part = api.new("MappedMemoryRange", memory=allocation.memory, offset=start, size=size + -size % _ATOM)
+        api.call("vkInvalidateMappedMemoryRanges", self.handle, 1, part)
+
+    def _allocate(self, size: int, kind: int, mapped_if: int) -> Allocation:
+        heap, flags = self._report.memory_types[kind]
         if len(self._allocations) >= self.adapter.max_allocations:
             raise DriverMemoryError("the driver allows no more allocations")
-        buffer = api.create("Buffer", self.handle, api.new("BufferCreateInfo", size=size, usage=_USAGE))
-        memory = ffi.new("VkDeviceMemory*")
+        (buffer, needs), memory = self._new_buffer(size), ffi.new("VkDeviceMemory*")
         try:
-            needs = ffi.new("VkMemoryRequirements*")
-            api.call("vkGetBufferMemoryRequirements", self.handle, buffer, needs)
-            kind = self._memory_type(tier, needs.memoryTypeBits)
             addressable = api.new("MemoryAllocateFlagsInfo", flags=2)
             info = api.new("MemoryAllocateInfo", pNext=addressable, allocationSize=needs.size, memoryTypeIndex=kind)
             api.call("vkAllocateMemory", self.handle, info, ffi.NULL, memory)
             api.call("vkBindBufferMemory", self.handle, buffer, memory[0], 0)
             mapped = ffi.new("void**")
-            if self._memory.memoryTypes[kind].propertyFlags & _MAPPED == _MAPPED:
+            if flags & mapped_if == mapped_if:
                 api.call("vkMapMemory", self.handle, memory[0], 0, _WHOLE_SIZE, 0, mapped)
         except DriverError:
             api.call("vkDestroyBuffer", self.handle, buffer, ffi.NULL)
             api.call("vkFreeMemory", self.handle, memory[0], ffi.NULL)
             raise
         address = api.library().vkGetBufferDeviceAddress(self.handle, api.new("BufferDeviceAddressInfo", buffer=buffer))
-        heap = self._memory.memoryTypes[kind].heapIndex
         made = Allocation(size, heap, address, api.number(mapped[0]), ctypes.c_uint64(api.number(buffer)), memory[0])
         self._allocations.add(made)
         return made
@@ -192,9 +224,9 @@ class Driver:
         entry = ffi.new("char[]", b"main")
         stage = api.new("PipelineShaderStageCreateInfo", stage=0x20, module=module, pName=entry)
         size = api.new("PipelineShaderStageRequiredSubgroupSizeCreateInfo")
+        stage.flags = _FULL_SUBGROUPS * uses_subgroups
         if uses_subgroups and "pinned_subgroups" in self.adapter.features:
-            size.requiredSubgroupSize = self.adapter.subgroup_size
-            stage.pNext, stage.flags = size, 0x2  # full subgroups
+            size.requiredSubgroupSize, stage.pNext = self.adapter.subgroup_size, size
         info = api.new("ComputePipelineCreateInfo", flags=0x40 * statistics, stage=stage[0], layout=self._layout)
         made = ffi.new("VkPipeline*")
         try:

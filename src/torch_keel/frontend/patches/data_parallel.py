@@ -1,6 +1,7 @@
 """``nn.DataParallel`` moves data with C++ helpers that exist only for CUDA, and hands only CUDA's autocast to replicas.
 
-It also picks CUDA whenever there is one, though CUDA's backward pass does not work once Keel is imported.
+It also picks CUDA whenever there is one, though CUDA's backward pass does not work once Keel is imported. And
+by default it takes every device, so that an integrated GPU would hold back a discrete one.
 """
 
 import importlib
@@ -14,6 +15,7 @@ from torch.nn.parallel import DataParallel, comm
 from torch_keel.frontend import NAME, api
 from torch_keel.frontend.api.selection import index_of
 from torch_keel.frontend.wrapping import around
+from torch_keel.runtime import devices
 
 
 def _move(tensor: Tensor, device: Any) -> Tensor:
@@ -62,7 +64,9 @@ def install() -> None:
     for replacement in (_scatter, _gather, _broadcast_coalesced, _reduce_add_coalesced):
         _unless_cuda(replacement.__name__[1:], replacement)
 
-    for module in (torch._utils, importlib.import_module("torch.nn.parallel.data_parallel")):
+    data_parallel = importlib.import_module("torch.nn.parallel.data_parallel")
+    around(data_parallel, "_get_all_device_indices")(lambda original: devices.peers() or original())
+    for module in (torch._utils, data_parallel):
         around(module, "_get_available_device_type")(lambda original: NAME if api.is_available() else original())
 
     @around(DataParallel, "parallel_apply")

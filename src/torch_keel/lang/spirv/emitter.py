@@ -6,7 +6,7 @@ from torch_keel.lang import ir
 from torch_keel.lang.spirv import numbers as n
 from torch_keel.lang.spirv.module import Module, string
 from torch_keel.lang.target import Target
-from torch_keel.lang.types import Type, f16, f32, i32, u32, unsigned, vector
+from torch_keel.lang.types import Type, f16, f32, i32, u32, u64, unsigned, vector
 
 _KINDS = {"float": 0, "int": 1, "uint": 2, "bool": 3}
 
@@ -72,8 +72,10 @@ class _Emitter:
         self.modelled = function.uses_matrices
         self.shared_access = (n.NON_PRIVATE,) if self.modelled else ()
 
-        for capability in ("Shader", "Int64", "PhysicalStorageBufferAddresses"):
-            m.require(capability)
+        m.require("Shader")
+        if "int64" in target.features:
+            m.require("Int64")
+        m.require("PhysicalStorageBufferAddresses")
         if self.modelled:
             m.require("VulkanMemoryModel")
             m.require("VulkanMemoryModelDeviceScope")
@@ -96,6 +98,7 @@ class _Emitter:
         for feature, capability, mode in (
             ("special_values", "SignedZeroInfNanPreserve", n.PRESERVE_SPECIAL_VALUES),
             ("round_even", "RoundingModeRTE", n.ROUND_TO_EVEN),
+            ("denormals", "DenormPreserve", n.PRESERVE_DENORMALS),
         ):
             for bits in (16, 32, 64):
                 if f"{feature}{bits}" in target.features:
@@ -189,6 +192,10 @@ class _Emitter:
 
     def on_multiply_high(self, node: ir.Node, a: int, b: int) -> int:
         m = self.module
+        if self.target.translated and "int64" in self.target.features:
+            # The instruction below would become a call of a function that Metal is told not to optimise.
+            product = self.typed("IMul", u64, self.typed("UConvert", u64, a), self.typed("UConvert", u64, b))
+            return self.typed("UConvert", u32, self.typed("ShiftRightLogical", u64, product, m.constant(32)))
         pair = m.code("UMulExtended", m.declare("TypeStruct", m.type(u32), m.type(u32)), a, b)
         return self.typed("CompositeExtract", u32, pair, 1)
 
@@ -241,13 +248,35 @@ class _Emitter:
         if size < 4:
             m.require(f"StorageBuffer{8 * size}BitAccess")
         held = m.declare("TypeInt", 8 * size, 0) if size < 4 else m.type(type_)
-        return m.code("ConvertUToPtr", m.pointer(n.PHYSICAL, held), address), held
+        return self.pointer_to(held, address), held
+
+    def pointer_to(self, type_id: int, address: int) -> int:
+        name = "ConvertUToPtr" if "int64" in self.target.features else "Bitcast"  # of a pair of words
+        return self.module.code(name, self.module.pointer(n.PHYSICAL, type_id), address)
+
+    def atomic_pointer(self, address: int, type_: Type) -> int:
+        m, held = self.module, self.module.type(type_)
+        if not self.target.translated:
+            return self.pointer_to(held, address)
+        # SPIRV-Cross takes the address of an atomic's operand. A member of a structure has one; a cast does not.
+        holder = self.pointer_to(m.block_of(held), address)
+        return m.code("AccessChain", m.pointer(n.PHYSICAL, held), holder, m.constant(0, i32))
+
+    def kept_in_place(self, value: int, type_: Type) -> int:
+        """SPIRV-Cross writes a load from an address where its value is used, even past a store or a barrier.
+
+        An assignment to a variable stays where it is.
+        """
+        variable = self.module.variable(n.FUNCTION, self.module.type(type_))
+        self.module.put("code", "Store", variable, value)
+        return self.typed("Load", type_, variable)
 
     def on_load_at(self, node: ir.Node, address: int) -> int:
         size = node.detail
         pointer, held = self.physical(address, node.type, size)
         value = self.module.code("Load", held, pointer, n.ALIGNED, size)
-        return self.typed("UConvert", u32, value) if size < 4 else value
+        value = self.typed("UConvert", u32, value) if size < 4 else value
+        return self.kept_in_place(value, node.type) if self.target.translated else value
 
     def on_store_at(self, node: ir.Node, address: int, value: int) -> None:
         size = node.detail
@@ -265,7 +294,11 @@ class _Emitter:
 
     def on_atomic_at(self, node: ir.Node, address: int, value: int) -> int:
         name = _ATOMICS[node.detail][_KINDS[node.type.kind]]
-        return self._atomic(name, node.type, self.physical(address, node.type, 4)[0], n.DEVICE_SCOPE, value)
+        return self._atomic(name, node.type, self.atomic_pointer(address, node.type), n.DEVICE_SCOPE, value)
+
+    def on_exchange_at(self, node: ir.Node, address: int, old: int, new: int) -> int:
+        pointer, relaxed = self.atomic_pointer(address, u32), self.module.constant(0)
+        return self._atomic("AtomicCompareExchange", u32, pointer, n.DEVICE_SCOPE, relaxed, new, old)
 
     def item(self, array: ir.Array, type_: Type, indices: tuple[int, ...]) -> int:
         m, whole = self.module, self.ids[id(array)]

@@ -79,6 +79,16 @@ class Module:
         shape = (self.constant(n) for n in (numbers.SUBGROUP_SCOPE, *type_.shape))
         return self.declare("TypeCooperativeMatrixKHR", self.type(type_.part), *shape)
 
+    def block_of(self, member: int) -> int:
+        """A structure of one member, to which an address may point."""
+        key = ("block", member)
+        if key not in self._declared:
+            block = self._declared[key] = self.new_id()
+            self.put("globals", "TypeStruct", block, member)
+            self.put("decorations", "Decorate", block, numbers.BLOCK)
+            self.put("decorations", "MemberDecorate", block, 0, numbers.OFFSET, 0)
+        return self._declared[key]
+
     def pointer(self, storage: int, type_id: int) -> int:
         return self.declare("TypePointer", storage, type_id)
 

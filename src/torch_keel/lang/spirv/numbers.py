@@ -13,7 +13,7 @@ OPCODES = {
     "IEqual": 170, "INotEqual": 171, "ULessThan": 176, "SLessThan": 177, "ULessThanEqual": 178, "SLessThanEqual": 179,
     "FOrdEqual": 180, "FUnordNotEqual": 183, "FOrdLessThan": 184, "FOrdLessThanEqual": 188, "ShiftRightLogical": 194,
     "ShiftRightArithmetic": 195, "ShiftLeftLogical": 196, "BitwiseOr": 197, "BitwiseXor": 198, "BitwiseAnd": 199,
-    "Not": 200, "BitCount": 205, "ControlBarrier": 224, "AtomicIAdd": 234,
+    "Not": 200, "BitCount": 205, "ControlBarrier": 224, "AtomicCompareExchange": 230, "AtomicIAdd": 234,
     "AtomicSMin": 236, "AtomicUMin": 237, "AtomicSMax": 238, "AtomicUMax": 239, "LoopMerge": 246, "SelectionMerge": 247,
     "Label": 248, "Branch": 249, "BranchConditional": 250, "Return": 253, "GroupNonUniformShuffle": 345,
     "GroupNonUniformShuffleXor": 346, "TypeCooperativeMatrixKHR": 4456, "CooperativeMatrixLoadKHR": 4457,
@@ -31,14 +31,14 @@ CAPABILITIES = {
     "GroupNonUniformShuffle": 65, "StorageBuffer16BitAccess": 4433, "StorageBuffer8BitAccess": 4448,
     "SignedZeroInfNanPreserve": 4466, "RoundingModeRTE": 4467, "VulkanMemoryModel": 5345,
     "VulkanMemoryModelDeviceScope": 5346, "PhysicalStorageBufferAddresses": 5347, "CooperativeMatrixKHR": 6022,
-    "AtomicFloat32AddEXT": 6033,
+    "AtomicFloat32AddEXT": 6033, "DenormPreserve": 4464,
     "BFloat16TypeKHR": 5116, "BFloat16CooperativeMatrixKHR": 5118,
 }  # fmt: skip
 
 INPUT, WORKGROUP, FUNCTION, PUSH_CONSTANT, PHYSICAL = 1, 4, 7, 9, 5349  # storage classes
 BLOCK, BUILT_IN, OFFSET, NO_CONTRACTION = 2, 11, 35, 42  # decorations
 GROUP_COUNT, GROUP_ID, LOCAL_INDEX, SUBGROUP_ID, LANE = 24, 26, 29, 40, 41  # built-ins
-LOCAL_SIZE, PRESERVE_SPECIAL_VALUES, ROUND_TO_EVEN = 17, 4461, 4462  # execution modes
+LOCAL_SIZE, PRESERVE_DENORMALS, PRESERVE_SPECIAL_VALUES, ROUND_TO_EVEN = 17, 4459, 4461, 4462  # execution modes
 DEVICE_SCOPE, WORKGROUP_SCOPE, SUBGROUP_SCOPE = 1, 2, 3
 DONT_UNROLL = 0x2  # a loop control
 ALIGNED, NON_PRIVATE = 0x2, 0x20  # memory operands

@@ -44,7 +44,7 @@ class Speed:
         That can only show a kernel to be quicker. False if it showed nothing.
         """
         rate = max(seconds, 1e-6) / work
-        if handicapped and rate > self._rate:
+        if not seconds or (handicapped and rate > self._rate):  # no launch takes no time, whatever the clock says
             return False
         if seconds >= _TELLING or work >= self._most_work or rate < self._rate:
             self._rate, self._most_work = max(rate, self._rate / _FASTEST_GAIN), max(work, self._most_work)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from torch_keel.drivers.errors import DriverMemoryError
-from torch_keel.drivers.interface import Driver, Tier
+from torch_keel.drivers.interface import CarveOut, Driver, Tier
 from torch_keel.drivers.limits import Limits, MiB
 from torch_keel.runtime.memory import host
 from torch_keel.runtime.storage.leases import MOST_BYTES
@@ -77,7 +77,9 @@ class Allocator:
             return 0  # moving within one heap gains nothing
         room = self._driver.headroom(self._heaps[tier])
         if tier == "host" or kind != "discrete":
-            spare = host.spare_ram(self.reserved("host") + self.reserved("device") * (kind != "discrete"))
+            ours = self.reserved("host") + self.reserved("device") * (kind != "discrete")
+            carved = self._driver.carved_out() if kind == "integrated" else CarveOut(0, 0)
+            spare = max(0, host.spare_ram(max(0, ours - carved.taken))) + carved.room * (tier == "device")
             # A software driver's lone heap is the machine's memory, whatever size it states.
             room = spare if kind == "software" and self._one_heap else min(room, spare)
         if tier == "device" and settings.memory_limit is not None:
@@ -230,7 +232,7 @@ class Allocator:
         wanted = min(-(-size * max(1, usual // size) // MiB) * MiB, room)
         for attempt in dict.fromkeys((wanted, size)):
             try:
-                pool.add(self._driver.allocate(attempt, pool.tier))
+                pool.add(self._driver.allocate(attempt, pool.tier, pool is self._small))
             except DriverMemoryError:
                 continue
             self._spare = sum(map(self.headroom, self._pools))

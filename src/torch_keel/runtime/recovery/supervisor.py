@@ -37,7 +37,7 @@ class Supervisor:
         self.pipelines, self.faults = Pipelines(limits), Faults()
         self.counts: Counter[str] = Counter()
         self._warnings: list[str] = []
-        self._has_warned_of_spill = False
+        self._has_warned_of_spill = self._has_warned_of_clock = False
         self.connection: Connection | None = None
         self.journal: Journal | None = None
         self._losses = Losses(self._name, adapter)
@@ -77,6 +77,12 @@ class Supervisor:
             self._warnings.append(
                 f"{self._name} ({self._adapter.name}) is full, so some tensors now live in host memory. Results are "
                 "the same, but slower. A smaller batch would avoid this."
+            )
+        if "clocks_stopped" in self.counts and not self._has_warned_of_clock:
+            self._has_warned_of_clock = True
+            self._warnings.append(
+                f"{self._name} ({self._adapter.name}) times its work as zero, so Keel now uses the host's clock, and "
+                "tunes no kernels. Results are the same. KEEL_DISABLE=timestamps does this from the start."
             )
         warnings, self._warnings = self._warnings, []
         return warnings

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from torch_keel.drivers.interface import Allocation, Commands
@@ -38,7 +38,8 @@ class Batch:
         self.may_fault = False
         self.timings: list[Timing] = []
         self.kept: list[object] = []  # alive until the GPU has finished with them
-        self.ring_heads: tuple[int, ...] = ()
+        self.ring_heads: Sequence[int] = ()
+        self.submitted_at = 0.0  # on the host's clock
         self.serial = 0
         self.journal_position = 0
 
@@ -51,11 +52,12 @@ class Batch:
 class Ring:
     """Mapped memory that is handed out in order, and comes back as submissions end."""
 
-    def __init__(self, allocation: Allocation, size: int) -> None:
+    def __init__(self, allocation: Allocation, size: int, clear: bool = True) -> None:
         self.size, self.buffer = size, allocation.buffer
         self.address, self.mapped = allocation.address, allocation.mapped
         self.bytes = memoryview((ctypes.c_char * allocation.size).from_address(allocation.mapped)).cast("B")
-        ctypes.memset(self.mapped, 0, allocation.size)  # resident from the start, so that it never looks like a leak
+        if clear:  # resident from the start, so that it never looks like a leak
+            ctypes.memset(self.mapped, 0, allocation.size)
         self.head = self.tail = 0
 
     def take(self, size: int) -> int | None:

@@ -19,6 +19,7 @@ from torch_keel.runtime.storage.pool import Block
 from torch_keel.runtime.storage.storage import Storage
 from torch_keel.runtime.stream.barriers import Barriers
 from torch_keel.runtime.stream.batch import MOST_LAUNCHES, STAMPS, Batch, Ring, Timing
+from torch_keel.runtime.stream.clock import Clock
 from torch_keel.runtime.stream.faults import CLEAR, Faults, Report, Work
 from torch_keel.runtime.stream.pace import Pace
 
@@ -53,7 +54,12 @@ class Stream:
             self.arguments = Ring(driver.allocate(arguments, "window"), arguments)
         except DriverMemoryError:  # the window onto the GPU's memory is small, and other programs share it
             self.arguments = Ring(driver.allocate(arguments, "host"), arguments)
-        self.has_clock = "timestamps" in driver.adapter.features
+        cached = driver.allocate_cached(staging)
+        # The host must never write to it: its caches could put that back over what the GPU has written since.
+        self.downloads = Ring(cached, staging, clear=False) if cached else self.staging
+        self._rings, self._cached = (self.staging, self.arguments, self.downloads), cached
+        self.has_clock = "timestamps" in driver.adapter.features  # for the submission that is being recorded
+        self._clock = Clock(driver.tick_seconds, driver.stamp_bits)
         self.in_flight: deque[Batch] = deque()
         places = range(staging, staging + reports, MOST_LAUNCHES * FAULT_BYTES)
         self._idle = [Batch(driver.commands(STAMPS), faults_at) for faults_at in places]
@@ -84,6 +90,8 @@ class Stream:
         batch.commands.begin()
         self._bound = None
         self.barriers.begin(batch.commands)
+        if self.has_clock and self._clock.has_stopped:
+            self.has_clock, self._counts["clocks_stopped"] = False, 1
         batch.is_timed = self.has_clock and self.pace.is_heavy()
         if batch.is_timed:
             batch.stamp()
@@ -118,6 +126,12 @@ class Stream:
             if self.in_flight:
                 self.wait_oldest()
         return offset
+
+    def downloaded(self, at: int, size: int) -> int:
+        """The host's address for a piece of the ring of downloads, once the submission that filled it has ended."""
+        if self._cached:
+            self._driver.refresh(self._cached, at, size)
+        return self.downloads.mapped + at
 
     def report(self, work: Work, op: str, origin: Step | None, program: Program, ahead: int = 0) -> int:
         """The address at which the next launch, or one further ahead, may report a fault."""
@@ -170,9 +184,9 @@ class Stream:
         estimate = batch.estimate
         if batch.is_timed and pace.is_heavy(estimate):
             self.stop_timing(0, lambda _, seconds: pace.measured(estimate, seconds))
-        batch.ring_heads = (self.staging.head, self.arguments.head)
+        batch.ring_heads = [ring.head for ring in self._rings]
         self.poll()
-        started = time.perf_counter()
+        started = batch.submitted_at = time.perf_counter()
         batch.commands.submit()
         self.submitted = batch.serial = self.submitted + 1
         self._counts["submissions"] += 1
@@ -218,21 +232,18 @@ class Stream:
             self._read_clock(batch)
         if batch.may_fault or self._faults.spoiled:
             self._faults.follow(batch.log, self.staging.bytes)
-        self.staging.give_back(batch.ring_heads[0])
-        self.arguments.give_back(batch.ring_heads[1])
+        for ring, head in zip(self._rings, batch.ring_heads):
+            ring.give_back(head)
         self.ended = batch.serial
         self.pace.ended(batch.estimate, was_last=len(self.in_flight) == 1)
         batch.reset()
         self._idle.append(self.in_flight.popleft())
 
     def _read_clock(self, batch: Batch) -> None:
-        if not self.has_clock:
-            for timing in batch.timings:
-                timing.tell(time.perf_counter() - self._host_seconds, self._host_seconds)
-            return
-        ticks, tick = batch.commands.stamps(batch.stamps), self._driver.tick_seconds
-        for first, last, tell in batch.timings:
-            tell(ticks[first] * tick, (ticks[last] - ticks[first]) % (1 << self._driver.stamp_bits) * tick)
+        if batch.stamps:
+            return self._clock.read(batch.commands.stamps(batch.stamps), batch.timings, batch.submitted_at)
+        for timing in batch.timings:
+            timing.tell(batch.submitted_at, self._host_seconds)
 
     def unfinished(self) -> list[Batch]:
         return [*self.in_flight, *([] if self.batch in self.in_flight else [self.batch])]

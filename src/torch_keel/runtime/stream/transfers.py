@@ -99,7 +99,7 @@ def read_in_place(stream: Stream, what: Range) -> bool:
 
 def download(stream: Stream, ranges: Iterable[Range], interruptible: bool = False) -> None:
     """Returns once everything recorded before it has ended."""
-    ring = stream.staging
+    ring = stream.downloads
     waiting: deque[tuple[int, int, int, int, int]] = deque()
 
     def finish_oldest() -> None:
@@ -107,7 +107,7 @@ def download(stream: Stream, ranges: Iterable[Range], interruptible: bool = Fals
         if serial > stream.submitted:
             stream.submit()
         stream.wait_until(serial, interruptible)
-        move(address, ring.mapped + at, size)
+        move(address, stream.downloaded(at, size), size)
 
     for storage, buffer, start, address, size in _pieces(stream, ranges):
         # The ring frees a piece when its submission ends, so read each before the ring can come round to it.

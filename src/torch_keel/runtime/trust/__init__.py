@@ -1,0 +1,1 @@
+"""Checks of what a driver claims, before Keel first counts on it."""
