@@ -118,12 +118,12 @@ def test_mixed_devices_are_refused_but_scalars_and_indices_are_not():
     assert on_cpu(aten.index.Tensor, x, [torch.tensor([2])]).tolist() == [2]
 
 
-def test_other_layouts_are_refused_clearly():
-    x = torch.eye(2)
-    attempts = [
-        lambda: x.to_sparse().to("keel"),
-        lambda: on_cpu(aten._to_sparse.default, x.to("keel")),
-    ]
-    for attempt in attempts:
-        with pytest.raises(NotImplementedError, match="Keel holds"):
-            attempt()
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_sparse_tensors_fall_back_or_say_why_not():
+    x = torch.eye(2).to("keel")
+    made = on_cpu(aten._to_sparse.default, x)
+    assert made.device == x.device and made.to_dense().equal(x)
+    for target, other in ((made, x.flip(0).to_sparse()), (x.to_sparse_csr(), x.flip(0).to_sparse_csr())):
+        assert on_cpu(aten.add_.Tensor, target, other) is target and target.to_dense().tolist() == [[1, 1], [1, 1]]
+    with pytest.raises(NotImplementedError, match="takes no Sparse tensors"):
+        made.exp()

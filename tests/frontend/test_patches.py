@@ -137,6 +137,15 @@ def test_pinned_memory():
     assert batch.is_pinned() and batch.equal(x)
 
 
+def test_dlpack_shares_memory():
+    x = torch.zeros(4, 3, device="keel")
+    shared = torch.from_dlpack(x[1:, 1:])
+    shared.add_(1)
+    assert shared.device == x.device and x.sum().item() == 6
+    del x
+    assert torch.from_dlpack(shared, device="cpu").equal(torch.ones(3, 2)) and (shared * 2).sum().item() == 12
+
+
 def test_generators():
     generator = torch.Generator("keel").manual_seed(5)
     assert generator.device == torch.device("keel:0") and isinstance(generator, torch.Generator)

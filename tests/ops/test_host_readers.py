@@ -61,14 +61,6 @@ def test_packed_weights_are_refused():
             attempt()
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("source", ["cpu", "keel"])
-def test_a_nested_tensor_with_a_gradient_is_refused(source):
-    x = torch.ones(2, 3, device=source, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="layout=torch.jagged"):
-        torch.nested.as_nested_tensor([x, x], device="keel").unbind()
-
-
 def test_a_storage_can_be_written_to_an_archive(tmp_path):
     writer = torch._C.PyTorchFileWriter(str(tmp_path / "a.zip"))
     writer.write_record("x", torch.arange(4, dtype=torch.uint8, device="keel").untyped_storage(), 4)

@@ -66,7 +66,8 @@ def _jobs(options):
     first, later = [], []
     for name, dtype in pairs[part - 1 :: parts]:
         main = dtype == options.dtypes[0]
-        cases = [(name, dtype, mode) for mode in options.modes if main or mode != "errors"]
+        suited = [mode for mode in options.modes if modes.applies(mode, samples.entries()[name])]
+        cases = [(name, dtype, mode) for mode in suited if main or mode != "errors"]
         first.append([case for case in cases if main or case[2] == "forward"])
         later.append([case for case in cases if case not in first[-1]])
     return first + later

@@ -61,11 +61,13 @@ def compare(got, want, precise, dtype, values=True, strides=True):
             raise Mismatch(
                 "wrong", f"result {i} is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
             )
+        if ours.layout != theirs.layout:
+            raise Mismatch("wrong", f"result {i} is {ours.layout}, not {theirs.layout}")
         ours, theirs = ours.detach().cpu().to_dense(), theirs.detach().to_dense()
 
         def truth():
             results = tree_leaves(precise())
-            return results[i] if len(results) == len(want) else None
+            return results[i].to_dense() if len(results) == len(want) else None
 
         if values and (wrong := _wrong_elements(ours, theirs, truth, dtype)).any():
             at = tuple(wrong.nonzero()[0].tolist())

@@ -45,7 +45,6 @@ UNIQUE_PART = {
 
 # Entries that the percentages leave out.
 OUT_OF_SCOPE = {
-    "*sparse*": "Keel has no sparse layouts.",
     "jiterator*": "It compiles CUDA source.",
 }
 

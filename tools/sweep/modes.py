@@ -45,7 +45,7 @@ def noncontiguous(entry, pick, count):
 
 
 def _pulled_back(results, leaves, create_graph):
-    roots = [x for x in tensors_in(results) if x.requires_grad]
+    roots = [x.to_dense() for x in tensors_in(results) if x.requires_grad]
     if not roots or not leaves:
         return []
     generator = torch.Generator().manual_seed(0)
@@ -153,9 +153,24 @@ def compiled(entry, pick, count):
         yield _compiled_trial(entry, sample, between_copies=bool(i % 2) == bool(differentiable))
 
 
+def sparse(entry, pick, count, layout):
+    """The other modes, for the samples in a sparse layout."""
+    pick = functools.partial(pick, layout=layout)
+    for mode in (forward, gradients, inplace):
+        yield from mode(entry, pick, count)
+    for sample in pick(2) if entry.supports_out else ():
+        yield Trial(_with_out(entry, torch.zeros_like), call_of(sample))
+
+
 MODES = {mode.__name__: mode for mode in (forward, gradients, out, inplace, noncontiguous, errors)}
+LAYOUTS = {name: getattr(torch, f"sparse_{name}") for name in ("coo", "csr", "csc", "bsr", "bsc")}
+MODES |= {name: functools.partial(sparse, layout=layout) for name, layout in LAYOUTS.items()}
 USUAL = tuple(MODES)
 MODES |= {"second": functools.partial(gradients, order=2), "compile": compiled}
+
+
+def applies(mode, entry):
+    return mode not in LAYOUTS or entry.supports_sparse_layout(LAYOUTS[mode])
 
 
 def _first_line(error):
@@ -229,10 +244,10 @@ def check(name, dtype, mode, count=6, seed=0, verbose=False):
     """The worst status among an entry's trials, and what went wrong."""
     entry, dtype = samples.entries()[name], getattr(torch, dtype)
 
-    def pick(count, requires_grad=False):
+    def pick(count, requires_grad=False, layout=torch.strided):
         if requires_grad and not (dtype.is_floating_point or dtype.is_complex):
             return []
-        return samples.varied(entry, dtype, max(count, 1), seed, requires_grad)
+        return samples.varied(entry, dtype, max(count, 1), seed, requires_grad, layout)
 
     outcomes = [("skipped", "")]
     with warnings.catch_warnings():

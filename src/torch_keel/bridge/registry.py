@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,13 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 OPS: dict[str, Callable[..., Any]] = {}  # by ATen name, such as "add.Tensor"
 AUTOGRAD_OPS: dict[str, Callable[..., Any]] = {}
 LIBRARY_OPS: dict[str, Callable[..., Any]] = {}  # by full name, for libraries that may load later
+# For tensors that are not dense, by PyTorch's name for their kind and then by ATen name.
+LAYOUT_OPS: dict[str, dict[str, Callable[..., Any]]] = {
+    "Sparse": {},
+    "SparseCsr": {},
+    "NestedTensor": {},
+    "Quantized": {},
+}
 
 
 def _no_fallback(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:
@@ -40,6 +48,24 @@ def register(name: str, kernel: Callable[..., Any]) -> None:
     table = LIBRARY_OPS if "::" in name else OPS
     assert name not in table, f"{name} is defined twice"
     table[name] = kernel
+
+
+def register_for(layout: str, name: str, kernel: Callable[..., Any]) -> None:
+    assert name not in LAYOUT_OPS[layout], f"{name} is defined twice for {layout}"
+    LAYOUT_OPS[layout][name] = _or_fallback(name, kernel)
+
+
+def borrowed(layout: str, name: str) -> Callable[..., Any]:
+    """The CPU's kernel for a kind of tensor. It serves any device if it never reads a tensor's memory."""
+    key = getattr(torch._C.DispatchKey, f"{layout}CPU")
+    return functools.partial(torch.library.get_kernel(f"aten::{name}", key).call_boxed, torch._C.DispatchKeySet(key))
+
+
+def borrow(layout: str, names: Iterable[str]) -> None:
+    """Registers the CPU's kernels for those of the ops that have one in this PyTorch."""
+    for name in names:
+        if (op := find(name)) and op.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, f"{layout}CPU")):
+            LAYOUT_OPS[layout][name] = borrowed(layout, name)
 
 
 def direct(*names: str) -> Callable[[Kernel], Kernel]:

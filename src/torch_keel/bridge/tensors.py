@@ -49,7 +49,7 @@ def is_ours(tensor: Tensor) -> bool:
 def are_plain(*given: Tensor | None) -> bool:
     """Whether an op may go its own way with these. Tracers, transforms and subclasses know only PyTorch's formulas."""
     for x in given:
-        if x is not None and (type(x) not in PLAIN or x.is_neg()):
+        if x is not None and (type(x) not in PLAIN or x.is_neg() or x.layout is not torch.strided):
             return False
     return not are_watched() and forward_ad._current_level < 0
 
@@ -115,6 +115,14 @@ def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, inde
     tensor = wrap(storage := Storage(index, span(shape, strides) * dtype.itemsize), shape, strides, dtype)
     devices.get(index).place(storage)
     return tensor
+
+
+def replace_entries(target: Tensor, source: Tensor) -> Tensor:
+    """Makes a sparse tensor equal another of its layout and dtype, whatever entries each has."""
+    if not target.is_sparse:
+        return target.resize_as_sparse_(source).copy_(source)
+    target.data = source  # PyTorch will not shrink a COO tensor that has entries
+    return target
 
 
 def locate(tensor: Tensor) -> tuple[Storage, int]:

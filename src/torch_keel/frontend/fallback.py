@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -13,7 +13,7 @@ from torch_keel.bridge import derived, generators, registry, tangles
 from torch_keel.bridge.arguments import as_tensor, by_name, device_of_tensors, tensors_in
 from torch_keel.frontend import NAME, names
 from torch_keel.frontend.loading import load_ops
-from torch_keel.frontend.mirror import ONLY_DENSE, Mirror
+from torch_keel.frontend.mirror import Mirror
 from torch_keel.settings import settings
 from torch_keel.warn import warn
 
@@ -43,8 +43,18 @@ def catch_all(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     return run_on_cpu(op, args, kwargs, "Keel has no kernel for it")
 
 
-def refuse_layout(op: OpOverload, /, *args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(f"{op.name()}: {ONLY_DENSE}")
+def catch_all_for(layout: str) -> Callable[..., Any]:
+    """`catch_all` for a kind of tensor that is not dense: see `registry.LAYOUT_OPS`."""
+
+    def run(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+        load_ops()
+        if kernel := registry.LAYOUT_OPS[layout].get(op.name().removeprefix("aten::")):
+            return kernel(*args, **kwargs)
+        if not op.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, f"{layout}CPU")):
+            raise NotImplementedError(f"{op.name()} takes no {layout} tensors, on Keel or on the CPU. Make them dense.")
+        return run_on_cpu(op, args, kwargs, f"Keel has no kernel for it on {layout} tensors")
+
+    return run
 
 
 def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:
@@ -73,7 +83,7 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
         with _random_state_of(device, op, on_host):
             result = _call(op, on_host, len(args), reason)
         mirror.write_back()
-        return mirror.to_device(result, device, name)
+        return mirror.to_device(result, device)
 
 
 def _common_device(name: str, values: Mapping[str, Any]) -> torch.device:

@@ -30,5 +30,7 @@ def _load() -> None:
             ops.import_all()
             dispatcher.implement(registry.OPS, "PrivateUse1")
             dispatcher.implement(registry.AUTOGRAD_OPS, "AutogradPrivateUse1")
+            for layout, kernels in registry.LAYOUT_OPS.items():
+                dispatcher.implement(kernels, f"{layout}PrivateUse1")
             shutdown.install()
             _loaded = True

@@ -7,13 +7,14 @@ import torch
 
 from torch_keel.bridge.layouts import layout_of
 from torch_keel.bridge.overlap import bytes_of, may_repeat
+from torch_keel.bridge.tensors import replace_entries
 from torch_keel.frontend import NAME
 
-ONLY_DENSE = (
-    "Keel holds no sparse or quantized tensors, and nested ones only with layout=torch.jagged. "
-    "Keep this one on the CPU, or make it dense."
-)
 _WIDEST_ITEM = 16  # bytes in a complex128: a copy that starts at a multiple of this suits a view of any dtype
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def _view(block: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
@@ -25,7 +26,7 @@ def _view(block: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
 
 
 def _repeats(tensor: torch.Tensor) -> bool:
-    return may_repeat(layout_of(tensor))
+    return _is_dense(tensor) and may_repeat(layout_of(tensor))
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -42,7 +43,9 @@ class Mirror:
         needed = {id(tensor) for tensor in read + list(filter(_repeats, written))}
         sharing: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
         for tensor in read + written:
-            if tensor.device.type == NAME:
+            if tensor.device.type == NAME and not _is_dense(tensor):
+                self._hosts[id(tensor)] = tensor.cpu()
+            elif tensor.device.type == NAME:
                 sharing[tensor.untyped_storage().data_ptr() if tensor.numel() else -id(tensor)].append(tensor)
         for group in sharing.values():
             self._download(group, any(id(tensor) in needed for tensor in group))
@@ -69,21 +72,22 @@ class Mirror:
     def write_back(self) -> None:
         for tensor in self._written:
             host = self._hosts[id(tensor)]
-            if host.shape != tensor.shape or host.stride() != tensor.stride():
+            if host.layout != torch.strided:
+                replace_entries(tensor, host.to(tensor.device))
+                continue
+            if _is_dense(host) and (host.shape != tensor.shape or host.stride() != tensor.stride()):
                 tensor.set_(tensor.untyped_storage(), tensor.storage_offset(), host.shape, host.stride())
             if _repeats(tensor):
                 tensor, host = _flat(tensor), _flat(host)
             tensor.copy_(host)
 
-    def to_device(self, result: Any, device: torch.device, op_name: str) -> Any:
+    def to_device(self, result: Any, device: torch.device) -> Any:
         """The op's result as it should leave the kernel: written arguments themselves, and uploads of the rest."""
         if isinstance(result, list | tuple):
-            items = [self.to_device(item, device, op_name) for item in result]
+            items = [self.to_device(item, device) for item in result]
             return items if isinstance(result, list) else tuple(items)
         if not isinstance(result, torch.Tensor):
             return result
-        if result.layout != torch.strided or result.is_quantized or result.is_nested:
-            raise NotImplementedError(f"{op_name}: {ONLY_DENSE}")
         for tensor in self._written:
             if self._hosts[id(tensor)] is result:
                 return tensor

@@ -43,8 +43,8 @@ def _register() -> None:
     torch.utils.generate_methods_for_privateuse1_backend()
 
     dispatcher.catch_all(library_ops.catch_all, "PrivateUse1")
-    for layout in ("Sparse", "SparseCsr", "Quantized", "NestedTensor"):
-        dispatcher.catch_all(fallback.refuse_layout, f"{layout}PrivateUse1")
+    for layout in registry.LAYOUT_OPS:
+        dispatcher.catch_all(fallback.catch_all_for(layout), f"{layout}PrivateUse1")
     registry.set_fallback(fallback.run_on_cpu)
     autocast.install()
     collectives.install()

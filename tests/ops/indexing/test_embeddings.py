@@ -35,10 +35,3 @@ def test_bad_bags(words, offsets):
         F.embedding_bag(
             torch.tensor(words).to("keel"), torch.ones(3, 2).to("keel"), torch.tensor(offsets).to("keel")
         ).cpu()
-
-
-@pytest.mark.parametrize("layer", [torch.nn.Embedding, torch.nn.EmbeddingBag])
-def test_sparse_gradients_say_why_not(layer):
-    result = layer(4, 2, sparse=True).to("keel")(torch.tensor([[1, 2]]).to("keel"))
-    with pytest.raises(NotImplementedError, match="no sparse tensors"):
-        result.sum().backward()

@@ -1,4 +1,4 @@
-"""For inference with a padding mask, ``nn.TransformerEncoder`` turns its input into a nested tensor, which Keel lacks.
+"""For inference with a padding mask, ``nn.TransformerEncoder`` makes a nested tensor, which is slow on Keel.
 
 PyTorch still decides when. Its attempt is caught, and the same result, zeros in the padding too, is computed densely.
 """
@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from torch_keel.frontend import dispatcher
-from torch_keel.frontend.mirror import ONLY_DENSE
 from torch_keel.frontend.wrapping import replace
 
 
@@ -16,7 +15,7 @@ class _NestingError(NotImplementedError):
     """Carries the encoder's input out of the op that would have nested it, to `_call`."""
 
     def __init__(self, padded: Tensor, present: Tensor) -> None:
-        super().__init__(f"_nested_tensor_from_mask: {ONLY_DENSE}")
+        super().__init__("_nested_tensor_from_mask: Keel has no kernel for it. Use torch.nested.as_nested_tensor.")
         self.padded, self.present = padded, present
 
 

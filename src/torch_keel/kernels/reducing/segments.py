@@ -12,14 +12,19 @@ from typing import NamedTuple
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Strided
 from torch_keel.kernels.general.elementwise import for_each, generate
-from torch_keel.kernels.general.functions import Function, Results, Term
+from torch_keel.kernels.general.functions import Action, Function, Results, Term
 from torch_keel.kernels.general.reducers import Reducer
 from torch_keel.kernels.reducing.search import bisect
 from torch_keel.lang import Size, State, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
-_BLOCK = 256
+
+class Walk(NamedTuple):
+    """How items are gone through: how many make a block, and how many an invocation reads before it combines them."""
+
+    block: int = 256
+    together: int = 1
 
 
 class Segments(NamedTuple):
@@ -50,6 +55,7 @@ class _Source(NamedTuple):
     read: Callable[..., Term]
     args: Sequence[object]
     levels: Sequence[Sequence[Strided]]  # the states of blocks, of blocks of blocks, and so on
+    walk: Walk
 
     def state(self, level: int, at: Values) -> State:
         if level:
@@ -57,33 +63,59 @@ class _Source(NamedTuple):
         item, counts = self.read(at, *self.args)
         return tuple(k.where(counts, self.reducer.start(item, at[1]), self.reducer.identity()))
 
+    def combine(
+        self, total: k.Var[State], level: int, at: Values, count: Size, position: Callable[[Value], Value]
+    ) -> None:
+        """Adds the states at `position(i)`, for i up to `count`, in the row and column of `at`."""
+        reducer, together = self.reducer, 1 if level else self.walk.together
+        with k.loop(0, count, together) as i:
+            steps = [i, *(k.least(i + step, count - 1) for step in range(1, together))]
+            states = [self.state(level, [at[0], position(step), at[2]]) for step in steps]
+            for step, state in enumerate(states):
+                counted = k.where(i + step < count, state, reducer.identity()) if step else state
+                total.value = reducer.combine(total.value, tuple(counted))
+
 
 def _combine_block(at: Values, out: Sequence[Strided], source: _Source, segments: Segments) -> None:
-    (row, block, column), level = at, len(source.levels)
-    size = _BLOCK ** (level + 1)
+    (row, block, _), level, length = at, len(source.levels), source.walk.block
+    size = length ** (level + 1)
     number, found = segments.find(row, block * size)
     with k.when(found & (segments.offset(row, k.least(number + 1, segments.total)) >= (block + 1) * size)):
         total = k.var(source.reducer.identity())
-        with k.loop(_BLOCK) as i:
-            total.value = source.reducer.combine(total.value, source.state(level, [row, block * _BLOCK + i, column]))
+        source.combine(total, level, at, length, lambda i: block * length + i)
         for view, value in zip(out, total.value):
             view.put(at, value)
 
 
 def _combine_segment(at: Values, source: _Source, segments: Segments, finish: Function) -> Results:
-    row, number, column = at
-    start = segments.offset(row, number)
+    row, number, _ = at
+    start, block = segments.offset(row, number), source.walk.block
     end = k.greatest(start, segments.offset(row, number + 1))
     total = k.var(source.reducer.identity())
     for level in range(len(source.levels) + 1):
         # What lies before the first whole block and after the last. The top level has no whole block.
-        first = k.least(end, (start + _BLOCK - 1) // _BLOCK * _BLOCK)
-        last = k.greatest(first, end // _BLOCK * _BLOCK)
-        with k.loop(start, end - (last - first)) as i:
-            state = source.state(level, [row, k.where(i < first, i, i + (last - first)), column])
-            total.value = source.reducer.combine(total.value, state)
-        start, end = first // _BLOCK, last // _BLOCK
+        first = k.least(end, (start + block - 1) // block * block)
+        last = k.greatest(first, end // block * block)
+
+        def position(i: Value, start: Value = start, first: Value = first, last: Value = last) -> Value:
+            return start + k.where(start + i < first, i, i + (last - first))
+
+        source.combine(total, level, at, end - start - (last - first), position)
+        start, end = first // block, last // block
     return finish(at, total.value, *source.args)
+
+
+def _with_blocks(plan: Plan, source: _Source, shape: Sequence[int], segments: Segments) -> tuple[_Source, float]:
+    """Also gives the cost of a segment."""
+    (rows, _, columns), length, block = shape, k.as_int(segments.length), source.walk.block
+    source, blocks = source._replace(walk=Walk(*map(k.Const, source.walk))), length
+    while blocks := blocks // block:
+        shape = rows, blocks, columns
+        level = [Strided.of(plan.empty(shape, k.holder(type_))) for type_ in source.reducer.state]
+        for_each(plan, _combine_block, shape, level, source, segments, cost=16 * block, varies=True)
+        source = source._replace(levels=(*source.levels, level))
+    # Segments share the items, so where one is far longer than the mean, others are short.
+    return source, 16 * min(2 * block * (len(source.levels) + 1), 4 * length // max(k.as_int(segments.total), 1) + 8)
 
 
 def reduce_segments(
@@ -99,16 +131,23 @@ def reduce_segments(
 
     `read([row, position, column], *args)` gives an item, and whether it counts.
     """
-    (rows, _, columns), length = outputs[0].shape, k.as_int(segments.length)
-    source, blocks = _Source(reducer, read, args, ()), length
-    while blocks := blocks // _BLOCK:
-        shape = rows, blocks, columns
-        level = [Strided.of(plan.empty(shape, k.holder(type_))) for type_ in reducer.state]
-        for_each(plan, _combine_block, shape, level, source, segments, cost=16 * _BLOCK, varies=True)
-        source = source._replace(levels=(*source.levels, level))
-    # Segments share the items, so where one is far longer than the mean, others are short.
-    steps = min(2 * _BLOCK * (len(source.levels) + 1), 4 * length // max(k.as_int(segments.total), 1) + 8)
-    generate(plan, _combine_segment, outputs, source, segments, finish, cost=16 * steps, varies=True)
+    source, cost = _with_blocks(plan, _Source(reducer, read, args, (), Walk()), outputs[0].shape, segments)
+    generate(plan, _combine_segment, outputs, source, segments, finish, cost=cost, varies=True)
+
+
+def visit_segments(
+    plan: Plan,
+    reducer: Reducer,
+    shape: Sequence[int],
+    segments: Segments,
+    read: Callable[..., Term],
+    finish: Action,
+    *args: object,
+    walk: Walk,
+) -> None:
+    """`reduce_segments` for a `finish` that does its own stores."""
+    source, cost = _with_blocks(plan, _Source(reducer, read, args, (), walk), shape, segments)
+    for_each(plan, _combine_segment, shape, source, segments, finish, cost=cost, varies=True)  # type: ignore[arg-type]
 
 
 def _check_offset(at: Values, offsets: Strided, length: Value, last: Value, from_zero: bool) -> Value:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import torch
+from torch import Tensor
+
 from torch_keel import lang as k
 from torch_keel.bridge.checks import must_repeat
 from torch_keel.bridge.planning import planned
+from torch_keel.bridge.registry import direct
 from torch_keel.kernels.general.coordinates import Strided
 from torch_keel.kernels.general.elementwise import as_bits, elementwise, fill, generate
 from torch_keel.kernels.general.lookup import Lookup, Places, Rule
@@ -15,7 +19,7 @@ from torch_keel.kernels.general.reducers import ArgExtreme, Sum, average
 from torch_keel.kernels.indexing.scatter import accumulate
 from torch_keel.kernels.reducing.search import bisect_cost
 from torch_keel.kernels.reducing.segments import Segments, checked_offsets, reduce_segments
-from torch_keel.ops.indexing.embeddings import embedding_backward, refuse_sparse_gradient
+from torch_keel.ops.indexing.embeddings import embedding_backward
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -157,12 +161,14 @@ def dense_backward(
     return embedding_backward(plan, shares, indices, rows, padding, by_frequency)
 
 
-@planned("_embedding_bag_backward", state=must_repeat)
-def backward(plan: Plan, grad: View, indices: View, offsets: View, *args: Any) -> View:
-    owners, sizes, winners, rows, by_frequency, mode, sparse, *rest = args
+@direct("_embedding_bag_backward")
+def backward(grad: Tensor, indices: Tensor, offsets: Tensor, owners: Tensor, sizes: Tensor, *args: Any) -> Any:
+    winners, rows, by_frequency, mode, sparse, *rest = args
     if sparse:
-        refuse_sparse_gradient()
-    return dense_backward(plan, grad, indices, owners, sizes, winners, rows, by_frequency, mode, *rest)
+        given = grad, indices, offsets, owners, sizes, rows, by_frequency, mode
+        return torch.ops.aten._embedding_bag_sparse_backward(*given, *rest)
+    given = grad, indices, owners, sizes, winners, rows, by_frequency, mode
+    return torch.ops.aten._embedding_bag_dense_backward(*given, *rest)
 
 
 def _product(at: Any, column: Any, grad: Strided, owners: Strided, count: Any, words: _Words) -> tuple[Any, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -11,7 +11,6 @@ from torch_keel.bridge.ask_cpu import rehearse
 from torch_keel.bridge.checks import must_repeat
 from torch_keel.bridge.overlap import refuse_self_overlap
 from torch_keel.bridge.planning import planned
-from torch_keel.bridge.registry import direct
 from torch_keel.kernels.general.elementwise import as_bits, elementwise, fill, reshaped
 from torch_keel.kernels.general.lookup import Lookup, Rule, gather
 from torch_keel.kernels.general.reducers import average
@@ -64,11 +63,3 @@ def embedding_renorm_(plan: Plan, weight: View, indices: View, most: float, orde
     elementwise(plan, _shrunk, [rows], [rows, norms, k.Scalar(most, real)])
     store(plan, lookup, rows, False)
     return weight
-
-
-@direct("embedding_sparse_backward", "_gather_sparse_backward")
-def refuse_sparse_gradient(*args: Any) -> NoReturn:
-    raise NotImplementedError(
-        "A sparse gradient was asked for, but Keel has no sparse tensors. Leave `sparse` (or `sparse_grad`) False: "
-        "the dense gradient has the same values, for optimizers such as Adam in place of SparseAdam."
-    )
