@@ -70,8 +70,8 @@ def test_doctor_reports_nothing_personal(monkeypatch, capsys):
     assert main(["doctor", "--json"]) == 1
     output = capsys.readouterr().out
     tests = json.loads(output)["devices"][0]["tests"]
-    assert [result[:8] for result in tests.values()] == ["ok", "KeyError"]
-    assert str(Path.home()) not in list(tests.values())[1] and devices.adapters()[0].uuid not in output
+    assert [result[:8] for result in tests.values()] == ["ok", "ok", "KeyError"]
+    assert str(Path.home()) not in list(tests.values())[2] and devices.adapters()[0].uuid not in output
 
 
 def test_the_self_test_sees_a_wrong_answer(monkeypatch):
@@ -82,7 +82,7 @@ def test_the_self_test_sees_a_wrong_answer(monkeypatch):
 
 def test_doctor_says_why_a_device_is_passed_over():
     gpu = dataclasses.replace(devices.adapters()[0], kind="discrete")
-    assert "lacks 64-bit integers" in doctor.why_passed_over(dataclasses.replace(gpu, missing=("64-bit integers",)), [])
+    assert "lacks Vulkan 1.2" in doctor.why_passed_over(dataclasses.replace(gpu, missing=("Vulkan 1.2",)), [])
     assert "second driver" in doctor.why_passed_over(gpu, [gpu])
     assert "software" in doctor.why_passed_over(dataclasses.replace(gpu, kind="software"), [gpu])
 

@@ -65,6 +65,12 @@ def test_arguments_traceback_and_status_are_the_programs_own(tmp_path):
         )
 
 
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows has statuses of 32 bits")
+def test_the_status_of_a_crash_is_kept(tmp_path):
+    (tmp_path / "crash.py").write_text("import os; os._exit(0xC0000005 - 2**32)")
+    keel("run", tmp_path / "crash.py", status=0xC0000005)
+
+
 @pytest.mark.parametrize("arguments", [["absent.py"], ["-m", "absent"], []])
 def test_a_missing_program_gets_one_line(arguments, capsys):
     assert main(["run", *arguments]) == 2

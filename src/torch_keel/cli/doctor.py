@@ -15,7 +15,7 @@ import torch
 
 from torch_keel import __version__
 from torch_keel.cli import children
-from torch_keel.cli.self_test import TESTS
+from torch_keel.cli.self_test import DRIVER_CHECKS, PAGED, TESTS
 from torch_keel.drivers.adapter import Adapter
 from torch_keel.frontend import api
 from torch_keel.runtime import devices
@@ -42,19 +42,20 @@ def why_passed_over(adapter: Adapter, used: list[Adapter]) -> str:
 
 
 def _self_test(index: int) -> Iterator[dict[str, Any]]:
-    return children.results([sys.executable, "-c", _CHILD, str(index)], list(TESTS), SECONDS_A_TEST)
+    for names in ([DRIVER_CHECKS, *(name for name in TESTS if name != PAGED)], [PAGED] * (PAGED in TESTS)):
+        yield from children.results([sys.executable, "-c", _CHILD, str(index)], names, SECONDS_A_TEST)
 
 
 def _describe(adapter: Adapter) -> str:
     shapes = ", ".join("x".join(map(str, shape)) for shape in adapter.matrix_shapes) or "none"
     return (
-        f"  Driver     {adapter.driver}, Vulkan {adapter.api_version}\n"
+        f"  Driver     {adapter.driver}, Vulkan {adapter.api_version}, model {adapter.vendor:04x}:{adapter.model:04x}\n"
         f"  Memory     {adapter.memory / 2**30:.1f} GiB, {adapter.max_allocation / 2**30:.1f} GiB in one allocation\n"
         f"  Workgroup  {adapter.max_invocations} invocations, {adapter.shared_memory // 1024} KiB shared, "
         f"subgroups of {adapter.subgroup_size}, {adapter.max_groups:,} to an axis\n"
         f"  Matrices   {shapes}\n"
         f"  Features   {', '.join(sorted(adapter.features)) or 'none'}"
-    )
+    ) + "".join(f"\n  Not used   {feature}: {reason}" for feature, reason in adapter.withheld)
 
 
 def _anonymous(value: Any) -> Any:
@@ -80,22 +81,24 @@ def main(args: argparse.Namespace) -> int:
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     versions = {"Keel": __version__, "PyTorch": str(torch.__version__), "Python": platform.python_version()}
     say(", ".join([*(f"{name} {version}" for name, version in versions.items()), system]))
-    used = devices.adapters()
+    used = [devices.configure(adapter)[0] for adapter in devices.adapters()]
     problem = None if used else devices.why_none()
     entries, healthy = [], problem is None
     for index, adapter in enumerate(used):
         say(f"\nkeel:{index}  {adapter.name} ({adapter.kind})\n{_describe(adapter)}")
         tests = {}
         for result in () if args.no_tests else _self_test(index):
-            tests[result["name"]] = result.get("error", "ok")
+            tests[result["name"]] = result.get("error") or result.get("note", "ok")
             healthy &= "error" not in result
-            say(f"  Test       {result['name']:<16}{'FAILED: ' * ('error' in result)}{tests[result['name']]}")
+            say(f"  Test       {result['name']:<20}{'FAILED: ' * ('error' in result)}{tests[result['name']]}")
         entries.append({"index": index, **dataclasses.asdict(adapter), "tests": tests})
     for adapter in devices.survey():
-        if adapter not in used:
+        if adapter.position not in {each.position for each in used}:
             reason = why_passed_over(adapter, used)
             say(f"\nNot used  {adapter.name} ({adapter.kind}, {adapter.driver}): {reason}")
             entries.append({"index": None, **dataclasses.asdict(adapter), "passed_over": reason})
+    if not healthy and used:
+        say("\nKEEL_DISABLE may get round a failure: try matrices, then subgroups. Please report it, with --json.")
     if problem:
         say(f"\n{problem}")
     if args.json:

@@ -44,6 +44,11 @@ def _refuse(complaint: str) -> int:
     return 2
 
 
+def _signed(status: int) -> int:
+    """Windows' statuses have 32 bits, and a crash's has the top one set. `sys.exit` takes those only as negative."""
+    return status - 2**32 if status >= 2**31 else status
+
+
 def main(args: argparse.Namespace) -> int:
     program = args.program[args.program[:1] == ["--"] :]
     if not program:
@@ -58,4 +63,4 @@ def main(args: argparse.Namespace) -> int:
     if os.name == "posix":
         os.execv(command[0], command)
     signal.signal(signal.SIGINT, lambda *_: None)  # the script gets Ctrl-C as well, and decides
-    return subprocess.run(command).returncode
+    return _signed(subprocess.run(command).returncode)

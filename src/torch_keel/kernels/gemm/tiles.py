@@ -21,6 +21,16 @@ _IN_REGISTERS = {
     Tile(128, 32, 16, 8, 4): 0.77,
     Tile(32, 32, 16, 4, 4): 0.55,
 }
+# Where 64 sums would spill. These speeds are estimates, from each tile's loads for a multiplication.
+_IN_FEW_REGISTERS = {
+    Tile(64, 128, 16, 4, 8): 1.0,
+    Tile(128, 64, 16, 8, 4): 1.0,
+    Tile(64, 64, 16, 4, 8): 0.92,
+    Tile(32, 128, 16, 4, 8): 0.88,
+    Tile(128, 32, 16, 8, 4): 0.88,
+    Tile(32, 32, 16, 4, 4): 0.62,
+}
+_ENOUGH_REGISTERS = 128
 _LARGE_NUMBERS = {Tile(64, 64, 8, 4, 4): 1.0, Tile(32, 32, 8, 4, 4): 0.7}
 _EMULATED = {Tile(64, 64, 16, 8, 8): 1.0, Tile(16, 16, 16, 4, 4): 0.4}
 _ON_TENSOR_CORES = {
@@ -49,6 +59,17 @@ def uses_tensor_cores(target: k.Target, element: k.Element) -> bool:
     return feature in target.features and not target.emulated
 
 
+def _in_registers(target: k.Target, type_: k.Type, gathers: bool) -> dict[Tile, float]:
+    """Gathering an operand takes many addresses and masks, and they need registers beside the sums."""
+    if type_.bits > 32:
+        return _LARGE_NUMBERS
+    if target.emulated:
+        return _EMULATED
+    if target.registers < _ENOUGH_REGISTERS:
+        return {t._replace(depth=t.depth // 2) if gathers else t: s for t, s in _IN_FEW_REGISTERS.items()}
+    return {t: s for t, s in _IN_REGISTERS.items() if not gathers or 3 * t.own_rows * t.own_columns <= target.registers}
+
+
 def _fitting(target: k.Target, left: Operand, right: Operand) -> dict[Tile, float]:
     type_ = left.buffer.element.type
     if uses_tensor_cores(target, left.buffer.element):
@@ -57,10 +78,7 @@ def _fitting(target: k.Target, left: Operand, right: Operand) -> dict[Tile, floa
         tiles = {t: s for t, s in tiles.items() if t.own_rows * t.own_columns <= _MOST_MATRICES * shape[0] * shape[1]}
         tiles = {t: s for t, s in tiles.items() if tensor_cores.shared_bytes(t, left, right) <= target.shared_memory}
     else:
-        tiles = _LARGE_NUMBERS if type_.bits > 32 else _EMULATED if target.emulated else _IN_REGISTERS
-        if not target.emulated and not all(isinstance(x, Matrix) and x.width > 1 for x in (left, right)):
-            # Gathering an operand takes many addresses and masks, and they need registers beside the sums.
-            tiles = {t: s for t, s in tiles.items() if 3 * t.own_rows * t.own_columns <= target.registers}
+        tiles = _in_registers(target, type_, not all(isinstance(x, Matrix) and x.width > 1 for x in (left, right)))
         tiles = {t: s for t, s in tiles.items() if registers.shared_bytes(t, type_) <= target.shared_memory}
     return {tile: speed for tile, speed in tiles.items() if tile.size(target) <= target.max_invocations}
 
