@@ -160,6 +160,8 @@ class _Guesser:
         return replace(value, **choice(changes))
 
     def _like(self, number):
+        if type(number) not in (bool, int, float):
+            return number
         return not number if isinstance(number, bool) else type(number)(self.random.choice(_INTS))
 
 

@@ -19,6 +19,7 @@ from tools.aten import calls, fillings
 from tools.aten.modes import MODES
 
 _SECONDS_A_CALL = 3
+_OWN_FAULT = 99  # a child's status when this tool, and not the CPU's kernel, has failed
 _MOST_CRASHES = 12  # past this, the search for fillings stops early
 
 
@@ -59,7 +60,7 @@ def _be_the_child(path, *args):
     except Exception:
         os.write(errors, traceback.format_exc().encode())
     finally:
-        os._exit(1)
+        os._exit(_OWN_FAULT)
 
 
 def write_trials(path, op, modes, count, seed):
@@ -68,7 +69,10 @@ def write_trials(path, op, modes, count, seed):
     while len(fatal) < 4 * _MOST_CRASHES:
         if not (child := os.fork()):
             _be_the_child(path, op, modes, count, seed, current, fatal)
-        if not os.waitpid(child, 0)[1]:
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status == 0:
             return
+        if status == _OWN_FAULT:
+            raise RuntimeError(f"the search for {op.name()}'s arguments failed: see above")
         fatal.append(current.value)
     torch.save({}, path)
