@@ -20,10 +20,11 @@ from typing import NamedTuple
 from torch_keel.lang.buffers import join
 from torch_keel.lang.control import FAULT_BYTES
 from torch_keel.lang.ir import Node
+from torch_keel.lang.narrow import replace_word
 from torch_keel.lang.rewriting import rewrite
-from torch_keel.lang.scalars import cast, where
+from torch_keel.lang.scalars import bitcast, cast, where
 from torch_keel.lang.trace import Trace, current
-from torch_keel.lang.types import Type, i64, u32, u64
+from torch_keel.lang.types import Type, f32, float32, i64, u32, u64
 from torch_keel.lang.values import Value, emit, pure
 
 
@@ -118,7 +119,11 @@ class _Rules:
         emit("store_at", None, self._address(buffer, index, *node.detail), join(words), detail=node.detail.size)
 
     def atomic(self, node: Node, buffer: _Buffer, index: Value, value: Value) -> Value:
-        return emit("atomic_at", node.type, self.locate(node, buffer, index), value, detail=node.detail)
+        address = self.locate(node, buffer, index)
+        if node.type is f32 and not self._trace.target.has_atomic("add", float32):
+            old = replace_word(address, lambda word: bitcast(bitcast(word, f32) + value, u32))
+            return bitcast(old, f32)
+        return emit("atomic_at", node.type, address, value, detail=node.detail)
 
     def locate(self, node: Node, buffer: _Buffer, index: Value) -> Value:
         return self._address(buffer, index, 0, buffer.element_size)

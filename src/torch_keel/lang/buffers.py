@@ -8,7 +8,7 @@ from torch_keel.lang.ir import Access
 from torch_keel.lang.scalars import where
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
-from torch_keel.lang.types import Element, Type, u32, u64, vector
+from torch_keel.lang.types import Element, Type, float32, u32, u64, vector
 from torch_keel.lang.values import Condition, Number, Numbers, Size, Value, Values, as_index, as_type, const, emit, pure
 
 WIDEST = 16  # bytes in one access
@@ -96,9 +96,12 @@ class Buffer:
         self.store(index, [value])
 
     def atomic(self, op: str, index: Size, value: Number) -> Value:
-        """Atomic "add", "min" or "max"; gives the old value. A float sum's order varies from run to run."""
+        """Atomic "add", "min" or "max"; gives the old value. A float sum's order varies from run to run.
+
+        Any device can add float32, but slowly unless `target.has_atomic` says that it has the instruction.
+        """
         trace = current()
-        if not trace.target.has_atomic(op, self.element):
+        if not (trace.target.has_atomic(op, self.element) or (op == "add" and self.element is float32)):
             raise KernelError(f"this device has no atomic {op} of {self.element}: ask `target.has_atomic` first")
         trace.reads.add(self._name)
         trace.writes.add(self._name)

@@ -6,6 +6,8 @@ already, and are left alone.
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch_keel.lang.control import Var, break_if, forever
 from torch_keel.lang.ir import Node
 from torch_keel.lang.rewriting import rewrite
@@ -37,12 +39,17 @@ def _load(node: Node, address: Value) -> Value:
 
 
 def _store(node: Node, address: Value, value: Value) -> None:
-    """Other invocations may be storing the rest of the word, so it is replaced only if it has not changed meanwhile."""
     word, shift = _place(address)
     mask, bits = _ones(node) << shift, (value & _ones(node)) << shift
-    expected = Var(emit("load_at", u32, word, detail=4))
+    replace_word(word, lambda old: (old & ~mask) | bits)
+
+
+def replace_word(address: Value, change: Callable[[Value], Value]) -> Value:
+    """Gives the old word. Other invocations may be changing it too, so this tries until none has come between."""
+    expected = Var(emit("load_at", u32, address, detail=4))
     with forever():
         old = expected.value
-        found = emit("exchange_at", u32, word, old, (old & ~mask) | bits)
+        found = emit("exchange_at", u32, address, old, change(old))
         break_if(found == old)
         expected.value = found
+    return expected.value
