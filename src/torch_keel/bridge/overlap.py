@@ -52,7 +52,7 @@ def _is_dense(tensor: Tensor) -> bool:
     return len(bytes_of(tensor)) == tensor.nbytes and 0 not in tensor.stride()
 
 
-def _meet(a: Tensor, b: Tensor) -> bool:
+def meet(a: Tensor, b: Tensor) -> bool:
     """Whether their ranges of addresses do. With gaps, they may still have no element in common."""
     if not share_storage(a, b):
         return False
@@ -66,7 +66,7 @@ def is_same_view(a: Tensor, b: Tensor) -> bool:
 
 def is_visible(a: Tensor, b: Tensor) -> bool:
     """Whether they overlap in a way that PyTorch can see. It does not look at different views that have gaps."""
-    return _meet(a, b) and (is_same_view(a, b) or (_is_dense(a) and _is_dense(b)))
+    return meet(a, b) and (is_same_view(a, b) or (_is_dense(a) and _is_dense(b)))
 
 
 def untangled(args: Sequence[Any], in_step: bool) -> list[Any] | None:
@@ -76,7 +76,7 @@ def untangled(args: Sequence[Any], in_step: bool) -> list[Any] | None:
     """
     written, result = args[0], list(args)
     for i, other in enumerate(args[1:], 1):
-        if not _meet(written, other) or (in_step and is_same_view(written, other)):
+        if not meet(written, other) or (in_step and is_same_view(written, other)):
             continue
         if is_visible(written, other) and not is_same_view(written, other):
             raise RuntimeError(_SHARED)

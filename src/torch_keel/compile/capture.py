@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves
 from torch_keel import lang as k
 from torch_keel.bridge import generators, tensors
 from torch_keel.bridge.keys import keeping_plans, misalignment
+from torch_keel.compile import launches
 from torch_keel.compile.jobs import Job, jobs_of, mapped, shifted
 from torch_keel.ops.elementwise.definitions import DEFINITIONS
 from torch_keel.ops.elementwise.operands import is_numeric
@@ -85,7 +86,7 @@ class Capture:
         return self._is_plain(x) and (not x.numel() or tensors.locate(x)[0] in self._slots)
 
     def call(self, node: Node, args: Any, kwargs: Any) -> Any:
-        self._ops = [getattr(node.target, "_opname", "copy").strip("_")]
+        self._ops = [launches.kernel_name(node) or getattr(node.target, "_opname", "copy").strip("_")]
         try:
             self._admit(node, args, kwargs)
             result = shelter.call(nullcontext(), self._run, node, args, kwargs)  # or other code's ops would be captured

@@ -17,7 +17,7 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_keel.bridge import keys, tensors
-from torch_keel.compile import passes
+from torch_keel.compile import launches, passes
 from torch_keel.compile.capture import Capture, NotCapturedError
 from torch_keel.compile.segment import Segment
 from torch_keel.runtime import devices
@@ -100,6 +100,7 @@ class Graph:
         graph = torch.fx.Graph()
         graph.output(graph.graph_copy(module.graph, {}))
         passes.tolerate_layouts(graph)
+        launches.write_in_place(graph)
         passes.repeat_random_numbers(graph)
         if settings.fusion:
             passes.unroll_lists(graph)

@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from torch_keel.bridge import generators, tensors
+from torch_keel.compile import launches
 from torch_keel.ops.foreach import ON_ONE_TENSOR
 
 aten = torch.ops.aten
@@ -100,8 +101,9 @@ def unroll_lists(graph: Graph) -> None:
 def is_known(node: Node) -> bool:
     """Whether it may be run on stand-ins. Other libraries' ops may have effects that a capture would not see."""
     if isinstance(node.target, OpOverload):
-        return node.target.namespace in ("aten", "prims")
-    return node.target is _with_strides or getattr(node.target, "__module__", "") in ("_operator", "math", "torch")
+        return node.target.namespace in ("aten", "prims", "keel")
+    is_ours = node.target in (_with_strides, launches.launch)
+    return is_ours or getattr(node.target, "__module__", "") in ("_operator", "math", "torch")
 
 
 def ordered(graph: Graph) -> list[Node]:

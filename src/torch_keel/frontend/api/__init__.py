@@ -3,6 +3,7 @@
 from torch_keel.frontend.api import amp
 from torch_keel.frontend.api.amp import get_amp_supported_dtype, is_bf16_supported
 from torch_keel.frontend.api.configuration import configure, get_settings
+from torch_keel.frontend.api.kernels import elementwise, kernel
 from torch_keel.frontend.api.memory import (
     empty_cache,
     max_memory_allocated,
@@ -56,6 +57,7 @@ __all__ = [
     "device",
     "device_count",
     "device_of",
+    "elementwise",
     "empty_cache",
     "fallbacks",
     "get_amp_supported_dtype",
@@ -69,6 +71,7 @@ __all__ = [
     "is_available",
     "is_bf16_supported",
     "is_initialized",
+    "kernel",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",
