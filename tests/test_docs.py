@@ -11,6 +11,7 @@ from programs import ROOT, python
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if page.exists()]
 RECIPES = ROOT / "docs" / "libraries.md"
+KERNELS = ROOT / "docs" / "kernels.md"  # tests/custom runs its code
 
 
 def code_in(text):
@@ -26,7 +27,9 @@ def recipes():
     return [pytest.param(code_in(text), id=title) for title, text in sections]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if p != RECIPES and code_in(read(p))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p not in (RECIPES, KERNELS) and code_in(read(p))], ids=lambda page: page.name
+)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     (tmp_path / "page.py").write_text(code_in(read(page)), encoding="utf-8")
     python("page.py", cwd=tmp_path)
