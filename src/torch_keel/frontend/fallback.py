@@ -13,7 +13,7 @@ from torch_keel.bridge import derived, generators, registry, tangles
 from torch_keel.bridge.arguments import as_tensor, by_name, device_of_tensors, tensors_in
 from torch_keel.frontend import NAME, names
 from torch_keel.frontend.loading import load_ops
-from torch_keel.frontend.mirror import Mirror
+from torch_keel.frontend.mirror import Mirror, is_dense
 from torch_keel.settings import settings
 from torch_keel.warn import warn
 
@@ -67,7 +67,7 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
         raise NotImplementedError(f"{name}: {reason}, and a view cannot come from the CPU fallback.")
     if generators.thread.stand_in:  # a graph is being captured: the op will be run, and counted, eagerly
         raise RuntimeError("it runs on the CPU")
-    if op._schema.is_mutable:
+    if op._schema.is_mutable and all(map(is_dense, tensors_in(list(values.values())))):
         tangles.needs_cpu(op, args, kwargs)  # if the CPU will refuse an overlap, that is the error to give
     _permit(name, reason)
 

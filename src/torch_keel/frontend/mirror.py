@@ -13,7 +13,7 @@ from torch_keel.frontend import NAME
 _WIDEST_ITEM = 16  # bytes in a complex128: a copy that starts at a multiple of this suits a view of any dtype
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
@@ -26,7 +26,7 @@ def _view(block: torch.Tensor, start: int, like: torch.Tensor) -> torch.Tensor:
 
 
 def _repeats(tensor: torch.Tensor) -> bool:
-    return _is_dense(tensor) and may_repeat(layout_of(tensor))
+    return is_dense(tensor) and may_repeat(layout_of(tensor))
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,7 +43,7 @@ class Mirror:
         needed = {id(tensor) for tensor in read + list(filter(_repeats, written))}
         sharing: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
         for tensor in read + written:
-            if tensor.device.type == NAME and not _is_dense(tensor):
+            if tensor.device.type == NAME and not is_dense(tensor):
                 self._hosts[id(tensor)] = tensor.cpu()
             elif tensor.device.type == NAME:
                 sharing[tensor.untyped_storage().data_ptr() if tensor.numel() else -id(tensor)].append(tensor)
@@ -75,7 +75,7 @@ class Mirror:
             if host.layout != torch.strided:
                 replace_entries(tensor, host.to(tensor.device))
                 continue
-            if _is_dense(host) and (host.shape != tensor.shape or host.stride() != tensor.stride()):
+            if is_dense(host) and (host.shape != tensor.shape or host.stride() != tensor.stride()):
                 tensor.set_(tensor.untyped_storage(), tensor.storage_offset(), host.shape, host.stride())
             if _repeats(tensor):
                 tensor, host = _flat(tensor), _flat(host)

@@ -15,6 +15,7 @@ AT_IMPORT = (
     "distributed_data_parallel",
     "dlpack",
     "file_writer",
+    "flex_attention",
     "generator",
     "grad_scaler",
     "hub_kernels",

@@ -48,6 +48,8 @@ class _Tile(NamedTuple):
 
 
 def _tiles(a: Attention) -> Iterator[_Tile]:
+    if a.flex:
+        raise k.UnsupportedError("its heads are too large for a workgroup")
     images, heads, group, length, keys = a.scores
     rows = min(length, max(_CAUSAL_ROWS, ceil_div(length, 1024) * 256) if a.causal and length > 512 else length)
     fit = max(1, _MOST_SCORES // (group * keys))

@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 from torch_keel import lang as k
 from torch_keel.kernels.attention.operands import Rows
 from torch_keel.kernels.general.coordinates import ceil_div
-from torch_keel.lang import Numbers, Sizes, State, Value, Values
+from torch_keel.lang import Numbers, Size, Sizes, State, Value, Values
 
 Table = Sequence[Values]
 Owned = TypeVar("Owned")
@@ -71,8 +71,8 @@ class Engine(ABC, Generic[Owned, Streamed]):
         """Comes before the loop, with what its first `stream` will be given."""
 
     @abstractmethod
-    def stream(self, sources: Sequence[Rows], first: Value, end: Value) -> Sequence[Streamed]:
-        """Takes hold of the next tile of each source."""
+    def stream(self, sources: Sequence[Rows], first: Value, then: Value, end: Size) -> Sequence[Streamed]:
+        """Takes hold of a tile of each source. The next will start at `then`, unless that is `end` or more."""
 
     @abstractmethod
     def products(self, owned: Owned, streamed: Streamed) -> Table:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from torch_keel import lang as k
 from torch_keel.kernels.attention.engine import Engine, Job, Table, Tile, padded
 from torch_keel.kernels.attention.operands import Rows, shares
-from torch_keel.lang import Numbers, Value, Values
+from torch_keel.lang import Numbers, Size, Value, Values
 
 _Streamed = tuple[Rows, Table]
 
@@ -53,7 +53,7 @@ class FewRows(Engine[Table, _Streamed]):
     def own(self, source: Rows, first: Value) -> Table:
         return [source.decoded(self._fetch(source, first + row)) for row in self.rows]
 
-    def stream(self, sources: Sequence[Rows], first: Value, end: Value) -> list[_Streamed]:
+    def stream(self, sources: Sequence[Rows], first: Value, then: Value, end: Size) -> list[_Streamed]:
         return [(source, [self._fetch(source, first + column) for column in self.columns]) for source in sources]
 
     def products(self, owned: Table, streamed: _Streamed) -> Table:

@@ -9,12 +9,12 @@ from functools import partial
 from typing import NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.attention import composed, passes, tiles
+from torch_keel.kernels.attention import composed, flex, passes, tiles
 from torch_keel.kernels.attention.engine import Job, Tile
 from torch_keel.kernels.attention.operands import Operand
 from torch_keel.kernels.attention.problem import Attention
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
-from torch_keel.kernels.general.coordinates import ceil_div, pieces
+from torch_keel.kernels.general.coordinates import Strided, ceil_div, pieces
 from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Reducer, Sum
@@ -68,13 +68,18 @@ def _log_sum(peak: Value, total: Value, weighted: Value) -> Value:
     return passes.log_sum(peak, total)
 
 
+def _peak(peak: Value, total: Value, weighted: Value) -> Value:
+    return peak
+
+
 def _scoring(a: Attention) -> passes.Scoring:
     _, heads, group, length, keys = a.scores
     query, key, value = map(Operand.of, (a.query, a.key, a.value))
     mask = Operand.of(a.mask, fixed=False) if a.mask else None
     divisor = k.passed(k.Divisor(group)) if group > 1 else k.Const(1)
     sizes = (k.passed(k.Divisor(heads)), divisor, group * length, keys)
-    return passes.Scoring(query, key, value, mask, a.dropping(), float(a.scale), a.causal, *sizes)
+    modifiers = a.flex and flex.Modifiers.of(a.flex)
+    return passes.Scoring(query, key, value, mask, a.dropping(), float(a.scale), a.causal, *sizes, modifiers)
 
 
 class _Pass(NamedTuple):
@@ -103,6 +108,8 @@ class _Pass(NamedTuple):
         return math.prod(self.sizes) * (sum(self.job.owned) + sum(self.job.summed)) > _LARGE
 
     def is_better_composed(self, plan: Plan, most_features: int) -> bool:
+        if self.a.flex:
+            return not self.tiles(plan)
         wide = max(self.job.features) > most_features and not uses_tensor_cores(plan.target, self.job.element)
         return not self.tiles(plan) or (wide and self.is_large and min(self.sizes[1:]) >= _FILLS_A_PRODUCT)
 
@@ -140,22 +147,25 @@ class _Pass(NamedTuple):
         *outer, group, length, _ = results[0].shape
         scoring, depth = _scoring(a), sum(job.owned) + sum(job.summed)
 
-        def launch(plan: Plan, tile: Tile, start: int, end: int, splits: int, written: Sequence[View]) -> None:
+        def launch(
+            plan: Plan, tile: Tile, start: int, end: int, splits: int, written: Sequence[View], visits: Strided | None
+        ) -> None:
             count = ceil_div((end - start) * group, tile.rows)
             parts = k.passed(k.Divisor(splits)) if splits > 1 else k.Const(1)
             rows = start * group if splits > 1 else k.Const(0), end * group
-            share = passes.Share(*rows, k.passed(k.Divisor(count)), parts)
+            share = passes.Share(*rows, k.passed(k.Divisor(count)), parts, visits)
             streamed = ceil_div(self.streamed(start, end), splits) + tile.columns
             cost, groups = tile.rows * streamed * depth / tile.size, math.prod(outer) * splits * count
             # Keys past the last query have nothing to do.
-            varies = a.causal and self.owns_keys and end > 2 * a.scores[3]
+            varies = bool(visits) or (a.causal and self.owns_keys and end > 2 * a.scores[3])
             given = (scoring, share, *arguments(*map(Operand.of, written)))
             plan.launch(kernel, groups, tile.size, *given, cost=cost, varies=varies, tile=tile, job=job)
 
         def build(plan: Plan, tile: Tile) -> None:
             splits = self.splits(plan.target, tile)
+            visits = a.flex and flex.visits(plan, a.flex, a.scores, tile.rows, tile.columns, self.owns_keys)
             if splits == 1:
-                launch(plan, tile, 0, length, 1, results)
+                launch(plan, tile, 0, length, 1, results, visits)
                 return
             whole = results[0].numel
             step = min(length, tile.rows * ceil_div(length * max(whole, _MOST_PARTIALS), whole * splits * tile.rows))
@@ -163,16 +173,16 @@ class _Pass(NamedTuple):
             scratch = [plan.empty((splits, *outer, group, step, size), k.float32) for size in sizes]
             for start, count in pieces(length, step):
                 partials = [view.narrow(4, 0, count) for view in scratch]
-                launch(plan, tile, start, start + count, splits, partials)
+                launch(plan, tile, start, start + count, splits, partials, visits)
                 merge(plan, [view.narrow(3, start, count) for view in results], partials)
 
         tried = self.tiles(plan)[: _MOST_TRIED if self.is_large else 1]
-        kind = (kernel.__name__, job, a.causal, a.mask and a.mask.element, bool(a.dropout))
+        kind = (kernel.__name__, job, a.causal, a.mask and a.mask.element, bool(a.dropout), *["flex"] * bool(a.flex))
         plan.choose(kind, self.sizes, tried, build)
 
 
 def _merge_softmaxes(plan: Plan, results: Sequence[View], partials: Sequence[View]) -> None:
-    for result, finish in zip(results, (_average, _log_sum)):
+    for result, finish in zip(results, (_average, _log_sum, _peak)):
         inputs = [partials[0].narrow(5, 0, result.shape[4]), *partials[1:]]
         reduce(plan, _Softmaxes(k.f32), [result], inputs, [0], _as_state, finish, cost=16)
 
@@ -182,11 +192,13 @@ def _merge_sums(plan: Plan, results: Sequence[View], partials: Sequence[View]) -
         reduce(plan, Sum(k.f32), [result], [parts], [0])
 
 
-def forward(plan: Plan, out: View, log_sums: View | None, seed: View | None, a: Attention) -> None:
-    """Saves the log-sums, and dropout's seed, if there are views for them."""
+def forward(
+    plan: Plan, out: View, log_sums: View | None, seed: View | None, a: Attention, peaks: View | None = None
+) -> None:
+    """Saves the log-sums, dropout's seed and the largest scores, if there are views for them."""
     work, seed = _Pass.of(a, [a.query], [out]), seed if a.dropout else None
     if not work.is_better_composed(plan, _FORWARD_FEATURES):
-        results = [out, log_sums] if log_sums else [out]
+        results = [view for view in (out, log_sums, peaks) if view]
         work.run(plan, passes.attend, results, lambda out, *saved: (out, saved, seed), _merge_softmaxes, notes=2)
         return
     if seed:
@@ -194,7 +206,15 @@ def forward(plan: Plan, out: View, log_sums: View | None, seed: View | None, a: 
     composed.forward(plan, out, log_sums, a)
 
 
-def backward(plan: Plan, grads: list[View], grad_out: View, out: View, log_sums: View, a: Attention) -> None:
+def backward(
+    plan: Plan,
+    grads: list[View],
+    grad_out: View,
+    out: View,
+    log_sums: View,
+    a: Attention,
+    grad_log_sums: View | None = None,
+) -> None:
     """`grads` are the query's, the key's and the value's."""
     grad_query, grad_key, grad_value = grads
     for_queries = _Pass.of(a, [a.query, grad_out], [grad_query])
@@ -209,7 +229,7 @@ def backward(plan: Plan, grads: list[View], grad_out: View, out: View, log_sums:
         composed.backward(plan, grads, grad_out, out, log_sums, a)
         return
     means = plan.empty(log_sums.shape, k.float32)
-    given = [Operand.of(view) for view in (grad_out, log_sums, means, out)]
+    given = [Operand.of(view) for view in (grad_out, log_sums, means, out, grad_log_sums) if view]
     for_queries.run(plan, passes.query_gradient, [grad_query], lambda grad: (grad, given), _merge_sums)
 
     def arguments(places: Sequence[int | None], *written: Operand) -> Sequence[object]:

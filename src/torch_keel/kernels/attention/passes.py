@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.attention.engine import Job, Table, Tile
+from torch_keel.kernels.attention.flex import Modifiers, Reader
 from torch_keel.kernels.attention.operands import Operand, Rows
 from torch_keel.kernels.attention.problem import Dropout
-from torch_keel.kernels.general.coordinates import ceil_div
+from torch_keel.kernels.general.coordinates import Strided, ceil_div
 from torch_keel.lang import Buffer, Condition, Number, QuickDivisor, Size, State, Value, Values, maths
 
 
@@ -30,6 +32,7 @@ class Scoring(NamedTuple):
     group: QuickDivisor | int
     queries: Size  # rows: the positions of all heads in a group
     keys: Size
+    flex: Modifiers | None
 
 
 class Share(NamedTuple):
@@ -39,6 +42,15 @@ class Share(NamedTuple):
     end: Size
     tiles: QuickDivisor
     splits: QuickDivisor | int
+    visits: Strided | None  # see `flex.visits`. With none, every tile is visited
+
+
+class _Visit(NamedTuple):
+    """A streamed tile: its first row, that of the next one, and whether flex attention's mask is needed in it."""
+
+    at: Value
+    then: Value
+    is_partial: Condition
 
 
 def exp(x: Value) -> Value:
@@ -82,7 +94,32 @@ class _Work:
             end = self._keys_seen(k.least(self.first + tile.rows, share.end) - 1)
         each = (ceil_div(end - start, tile.columns) + k.size_of(share.splits) - 1) // share.splits * tile.columns
         self.start = start + self.split * each
-        self.end = k.least(self.start + each, end)
+        self.end: Size = k.least(self.start + each, end)
+        if share.visits:
+            self._list = (*self._place[:2], self.first // tile.rows)
+            count = k.cast(share.visits.get([*self._list, 0]), k.index_type())
+            each = (count + k.size_of(share.splits) - 1) // share.splits
+            self._visited = self.split * each, k.least((self.split + 1) * each, count)
+            self.end = end
+            self.start = self._listed(share.visits, self._visited[0])[0]
+
+    def _listed(self, visits: Strided, i: Value) -> tuple[Value, Value]:
+        """The first row of a tile that is visited, and whether it is partial. Past the last, that row is the end."""
+        entry = k.cast(visits.get([*self._list, i + 1], i < self._visited[1]), k.index_type())
+        return k.where(i < self._visited[1], (entry >> 1) * self._tile.columns, self.end), entry & 1 == 1
+
+    @contextmanager
+    def visits(self) -> Iterator[_Visit]:
+        """The loop over streamed tiles."""
+        if not self._share.visits:
+            with k.loop(self.start, self.end, self._tile.columns) as at:
+                yield _Visit(at, at + self._tile.columns, True)
+            return
+        upcoming = k.var(self._listed(self._share.visits, self._visited[0]))
+        with k.loop(*self._visited) as i:
+            at, is_partial = upcoming.value
+            upcoming.value = self._listed(self._share.visits, i + 1)
+            yield _Visit(at, upcoming.value[0], is_partial)
 
     def _keys_seen(self, query: Value) -> Size:
         s = self._s
@@ -121,9 +158,44 @@ class _Work:
             return [[read(column, row)[0] for column in columns] for row in self.rows]
         return [[x for column in columns[::width] for x in read(row, column)] for row in self.rows]
 
-    def scores(self, owned: object, streamed: object, at: Value) -> Table:
-        s, tile, columns = self._s, self._tile, self.engine.columns
-        scores = [[x * s.scale for x in some] for some in self.engine.products(owned, streamed)]
+    def _modified(self, flex: Modifiers, function: Callable[..., Value], at: Value, *tables: Table) -> Table:
+        """`function(reader, position, *numbers)` for each score. Those past an edge take the last position."""
+        s, (image, key_head, _), reader = self._s, self._place, Reader(flex.captured)
+
+        def position(row: Value, column: Value) -> Values:
+            query, key = (at + column, row) if self._owns_keys else (row, at + column)
+            query, member = divmod(k.least(query, s.queries - 1), s.group)
+            head = key_head * k.size_of(s.group) + member
+            return [k.cast(x, k.i32) for x in (image, head, query, k.least(key, s.keys - 1))]
+
+        results = [
+            [function(reader, position(row, column), *numbers) for column, *numbers in zip(self.engine.columns, *lines)]
+            for row, *lines in zip(self.rows, *tables)
+        ]
+        reader.report()
+        return results
+
+    def products(self, owned: object, streamed: object) -> Table:
+        return [[x * self._s.scale for x in some] for some in self.engine.products(owned, streamed)]
+
+    def slopes(self, grad_scores: Table, products: Table, scores: Table, at: Value) -> Table:
+        """The gradients of the products, from those of the scores."""
+        if not (flex := self._s.flex) or not (slope := flex.slope):
+            return grad_scores
+
+        def pulled_back(reader: Reader, position: Values, grad: Value, product: Value, score: Value) -> Value:
+            return k.where(score == -math.inf, 0.0, slope(reader, product, *position, grad))
+
+        return self._modified(flex, pulled_back, at, grad_scores, products, scores)
+
+    def scores(self, scores: Table, visit: _Visit) -> Table:
+        """From the products."""
+        s, tile, columns, at = self._s, self._tile, self.engine.columns, visit.at
+        if flex := s.flex:
+            masked = k.var(self._modified(flex, flex.modified, at, scores))
+            with k.when(visit.is_partial):
+                masked.value = self._modified(flex, flex.masked, at, masked.value)
+            scores = masked.value
         if s.mask:
             join = (lambda x, m: k.where(m, x, -math.inf)) if s.mask.buffer.type is k.boolean else operator.add
             scores = [list(map(join, *pair)) for pair in zip(scores, self._masks(s.mask, at))]
@@ -167,30 +239,33 @@ class _Work:
 def attend(
     s: Scoring, share: Share, out: Operand, saved: Sequence[Operand], seed: Buffer | None, *, tile: Tile, job: Job
 ) -> None:
-    """`saved` is nothing, the log-sums, or the peaks and totals. With those two, `out` is not divided by the totals."""
+    """`saved` is the log-sums and the peaks, as far as they are wanted.
+
+    If the work is split, it is the peaks and the totals instead, and `out` is not divided by the totals.
+    """
     work = _Work(s, share, tile, job, owns_keys=False)
     engine, sources = work.engine, [work.of_keys(s.key), work.of_keys(s.value)]
     engine.begin(sources, work.start)
     queries, salts = engine.own(work.of_queries(s.query), work.first), [work.salt(row) for row in work.rows]
     peaks, totals = (k.var([initial] * len(work.rows)) for initial in (-math.inf, 0.0))
     sums = engine.zeros(out.features)
-    with k.loop(work.start, work.end, tile.columns) as at:
-        keys, values = engine.stream(sources, at, work.end)
-        scores, before = work.scores(queries, keys, at), peaks.value
+    with work.visits() as visit:
+        keys, values = engine.stream(sources, visit.at, visit.then, work.end)
+        scores, before = work.scores(work.products(queries, keys), visit), peaks.value
         # A NaN may be passed over here, but it reaches the totals.
         peaks.value = now = engine.across([reduce(k.greatest, *pair) for pair in zip(scores, before)], k.greatest)
         factors = [exp(old - finite(peak)) for old, peak in zip(before, now)]
         weights = [[exp(x - finite(peak)) for x in some] for some, peak in zip(scores, now)]
         totals.value = [sum(some, total * factor) for some, total, factor in zip(weights, totals.value, factors)]
-        engine.accumulate(sums, work.dropped(weights, salts, at), values, factors)
+        engine.accumulate(sums, work.dropped(weights, salts, visit.at), values, factors)
 
     whole = engine.across(totals.value, operator.add)
     notes: Table
-    if len(saved) == 2:
+    if isinstance(share.splits, QuickDivisor):
         scales, notes = [work.boosted(1.0)] * len(whole), [peaks.value, whole]
     else:
         scales = [work.boosted(reciprocal(total)) for total in whole]
-        notes = [list(map(log_sum, peaks.value, whole)) for _ in saved]
+        notes = [list(map(log_sum, peaks.value, whole)), peaks.value] if saved else []
     engine.store(sums, scales, work.result(out), work.first)
     for operand, numbers in zip(saved, notes):
         work.put_each(work.result(operand), numbers)
@@ -212,22 +287,24 @@ def query_gradient(s: Scoring, share: Share, grad: Operand, given: Sequence[Oper
     """It also writes each query's mean, under the weights, of their gradients. The keys' kernel needs that."""
     work = _Work(s, share, tile, job, owns_keys=False)
     engine, sources = work.engine, [work.of_keys(s.key), work.of_keys(s.value)]
-    grad_out, log_sums, all_means, out = map(work.of_queries, given)
+    grad_out, log_sums, all_means, out, *grad_log_sums = map(work.of_queries, given)
     engine.begin(sources, work.start)
     means = _row_products(work, grad_out, out)
+    for grads in grad_log_sums:
+        means = tuple(mean - grads.nearest(row)[0] for mean, row in zip(means, work.rows))
     work.put_each(all_means, means, work.split == 0)
     logs, salts = [log_sums.nearest(row)[0] for row in work.rows], [work.salt(row) for row in work.rows]
     queries, above = engine.own(work.of_queries(s.query), work.first), engine.own(grad_out, work.first)
     sums = engine.zeros(grad.features)
-    with k.loop(work.start, work.end, tile.columns) as at:
-        keys, values = engine.stream(sources, at, work.end)
-        scores = work.scores(queries, keys, at)
-        grad_weights = work.dropped(engine.products(above, values), salts, at)
+    with work.visits() as visit:
+        keys, values = engine.stream(sources, visit.at, visit.then, work.end)
+        scores = work.scores(products := work.products(queries, keys), visit)
+        grad_weights = work.dropped(engine.products(above, values), salts, visit.at)
         grad_scores = [
             [exp(x - log) * (work.boosted(g) - mean) for x, g in zip(some, grads)]
             for some, grads, log, mean in zip(scores, grad_weights, logs, means)
         ]
-        engine.accumulate(sums, grad_scores, keys)
+        engine.accumulate(sums, work.slopes(grad_scores, products, scores, visit.at), keys)
     engine.store(sums, [s.scale] * len(work.rows), work.result(grad), work.first)
 
 
@@ -245,12 +322,12 @@ class _Notes:
     def _fetch(self, at: Value) -> list[Value]:
         return [source.nearest(at + k.local_id() % self._columns)[0] for source in self._sources]
 
-    def write(self, at: Value) -> None:
+    def write(self, at: Value, then: Value) -> None:
         self._copy.value ^= self._columns
         with k.when(k.local_id() < self._columns):
             for array, value in zip(self._arrays, (*self._next.value, self._work.salt(at + k.local_id()))):
                 array[self._copy.value + k.local_id()] = value
-        self._next.value = self._fetch(at + self._columns)
+        self._next.value = self._fetch(then)
 
     def read(self) -> list[list[Value]]:
         engine, copy = self._work.engine, self._copy.value
@@ -277,14 +354,14 @@ def key_gradients(
     notes, keys = _Notes(work, tile, numbers, bool(s.dropout)), engine.own(work.of_keys(s.key), work.first)
     values = grad_key and engine.own(work.of_keys(s.value), work.first)
     key_sums, value_sums = (grad and engine.zeros(grad.features) for grad in (grad_key, grad_value))
-    with k.loop(work.start, work.end, tile.columns) as at:
-        notes.write(at)
-        queries, above = engine.stream(sources, at, work.end)
-        scores = work.scores(keys, queries, at)
+    with work.visits() as visit:
+        notes.write(visit.at, visit.then)
+        queries, above = engine.stream(sources, visit.at, visit.then, work.end)
+        scores = work.scores(products := work.products(keys, queries), visit)
         grad_weights = grad_key and engine.products(values, above)
         logs, means, salts = notes.read()
         weights = [[exp(x - log) for x, log in zip(some, logs)] for some in scores]
-        kept = work.dropped(weights, salts, at)
+        kept = work.dropped(weights, salts, visit.at)
         if key_sums and grad_weights:
             grad_scores = [
                 [work.boosted(g) * w_kept - w * mean for g, w_kept, w, mean in zip(*row, means)]
@@ -292,7 +369,7 @@ def key_gradients(
                 else [w * (g - mean) for g, _, w, mean in zip(*row, means)]
                 for row in zip(grad_weights, kept, weights)
             ]
-            engine.accumulate(key_sums, grad_scores, queries)
+            engine.accumulate(key_sums, work.slopes(grad_scores, products, scores, visit.at), queries)
         if value_sums:
             engine.accumulate(value_sums, kept, above)
     for grad, sums, factor in ((grad_key, key_sums, s.scale), (grad_value, value_sums, work.boosted(1.0))):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from torch_keel import lang as k
+from torch_keel.kernels.attention.flex import Flex
 from torch_keel.kernels.random import philox
 from torch_keel.lang import Buffer, Number, Value
 from torch_keel.plans.view import View
@@ -45,7 +46,8 @@ class Attention(NamedTuple):
     causal: bool
     scale: float
     dropout: float
-    seed: k.Scalar | View  # a Scalar in the forward pass, and the view in which it was saved in the backward pass
+    seed: k.Scalar | View | None  # a Scalar in the forward pass, and the view that it was saved in going backward
+    flex: Flex | None = None
 
     @property
     def scores(self) -> tuple[int, ...]:
@@ -58,4 +60,5 @@ class Attention(NamedTuple):
         if not self.dropout:
             return None
         threshold = k.passed(k.Scalar(min(round(self.dropout * 2**32), 2**32 - 1), k.u32))
+        assert isinstance(self.seed, View | k.Scalar)
         return Dropout(k.passed(self.seed), threshold, 1 / (1 - self.dropout) if self.dropout < 1 else 0.0)

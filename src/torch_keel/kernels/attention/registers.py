@@ -62,7 +62,7 @@ class Registers(Engine[_Side, _Side]):
     def own(self, source: Rows, first: Value) -> _Side:
         return source, first
 
-    def stream(self, sources: Sequence[Rows], first: Value, end: Value) -> list[_Side]:
+    def stream(self, sources: Sequence[Rows], first: Value, then: Value, end: Size) -> list[_Side]:
         return [(source, first) for source in sources]
 
     def _stage(self, *slices: tuple[Rows, Value, Size, tuple[int, int], int, int, int]) -> None:

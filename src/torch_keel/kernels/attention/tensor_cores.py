@@ -96,7 +96,7 @@ class TensorCores(Engine[Table, _Placed]):
         if self.tile.ahead:
             self._next = k.var(self._fetch_all(sources, first))
 
-    def stream(self, sources: Sequence[Rows], first: Value, end: Value) -> list[_Placed]:
+    def stream(self, sources: Sequence[Rows], first: Value, then: Value, end: Size) -> list[_Placed]:
         tile, places = self.tile, []
         fetched, start = self._next.value if tile.ahead else self._fetch_all(sources, first), tile.rows * self._line
         k.barrier()
@@ -106,8 +106,8 @@ class TensorCores(Engine[Table, _Placed]):
             start += tile.columns * line
         k.barrier()
         if tile.ahead:
-            with k.when(first + tile.columns < end):
-                self._next.value = self._fetch_all(sources, first + tile.columns)
+            with k.when(then < end):
+                self._next.value = self._fetch_all(sources, then)
         return places
 
     def _unpacked(self, matrices: Table) -> Iterator[tuple[int, Value, Values]]:

@@ -21,19 +21,19 @@ from torch_keel.plans.view import View, dense_strides
 aten = torch.ops.aten
 _FUSED = "_scaled_dot_product_fused_attention_overrideable"
 _fused = getattr(aten, _FUSED).default
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, grouped: bool) -> bool:
+def _suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, in_groups: bool) -> bool:
     """Whether the kernels can take these. If not, PyTorch's own version runs, and raises for bad ones."""
     q, kept, v, dtype = query.shape, key.shape, value.shape, query.dtype
-    if not (len(q) == len(kept) == len(v) == 4 and dtype is key.dtype is value.dtype and dtype in _FLOATS):
+    if not (len(q) == len(kept) == len(v) == 4 and dtype is key.dtype is value.dtype and dtype in FLOATS):
         return False
     if 0 in q or 0 in kept or v[3] == 0 or not q[0] == kept[0] == v[0] or q[3] != kept[3]:
         return False
     if mask is not None and (causal or mask.requires_grad or mask.dtype not in (torch.bool, torch.float32, dtype)):
         return False
-    heads_fit = kept[1] == v[1] and (q[1] == kept[1] or (grouped and q[1] % kept[1] == 0))
+    heads_fit = kept[1] == v[1] and (q[1] == kept[1] or (in_groups and q[1] % kept[1] == 0))
     return heads_fit and kept[2] == v[2] and torch._C._get_flash_sdp_enabled()
 
 
@@ -72,7 +72,7 @@ def attention(
 registry.AUTOGRAD_OPS["scaled_dot_product_attention"] = attention
 
 
-def _grouped(view: View, key: View) -> View:
+def grouped(view: View, key: View) -> View:
     return view.unflatten(1, (key.shape[1], view.shape[1] // key.shape[1]))
 
 
@@ -83,12 +83,12 @@ def _problem(
     if mask and broadcast(mask.shape, scores) != scores:
         raise RuntimeError(f"scaled_dot_product_attention: a mask of {list(mask.shape)} does not fit {list(scores)}")
     scale = 1 / math.sqrt(query.shape[3]) if scale is None else scale
-    mask = mask and _grouped(mask.expand(scores), key)
-    query, key, value = (_grouped(view, key) for view in (query, key, value))
+    mask = mask and grouped(mask.expand(scores), key)
+    query, key, value = (grouped(view, key) for view in (query, key, value))
     return kernels.Attention(query, key, value, mask, causal, scale, float(dropout), seed)
 
 
-def _like(plan: Plan, view: View, features: int) -> View:
+def like(plan: Plan, view: View, features: int) -> View:
     """In the view's order of axes, so that joining the heads afterwards copies nothing."""
     shape = (*view.shape[:3], features)
     return plan.empty(shape, view.element, dense_strides(shape, [*(axis for axis in view.order if axis != 3), 3]))
@@ -97,16 +97,16 @@ def _like(plan: Plan, view: View, features: int) -> View:
 def _plan_forward(
     plan: Plan, number: k.Late, query: View, key: View, value: View, mask: Any, dropout: float, *rest: Any
 ) -> Any:
-    out, log_sums = _like(plan, query, value.shape[3]), plan.empty(query.shape[:3], k.float32)
+    out, log_sums = like(plan, query, value.shape[3]), plan.empty(query.shape[:3], k.float32)
     seed = plan.empty((), k.int64)
     problem = _problem(query, key, value, mask, dropout, rest[0], rest[1], k.Scalar(number, k.i64))
-    kernels.forward(plan, _grouped(out, key), _grouped(log_sums, key).unsqueeze(-1), seed, problem)
+    kernels.forward(plan, grouped(out, key), grouped(log_sums, key).unsqueeze(-1), seed, problem)
     return out, log_sums, seed
 
 
 def _plan_inference(plan: Plan, query: View, key: View, value: View, mask: Any, causal: bool, scale: Any) -> View:
-    out = _like(plan, query, value.shape[3])
-    kernels.forward(plan, _grouped(out, key), None, None, _problem(query, key, value, mask, 0, causal, scale, None))
+    out = like(plan, query, value.shape[3])
+    kernels.forward(plan, grouped(out, key), None, None, _problem(query, key, value, mask, 0, causal, scale, None))
     return out
 
 
@@ -136,8 +136,8 @@ def fused_attention_backward(
     plan: Plan, grad: View, query: View, key: View, value: View, mask: Any, wanted: Any, *saved: Any, scale: Any = None
 ) -> Any:
     out, log_sums, *_, dropout, causal, seed, _ = saved
-    grads = [_like(plan, view, view.shape[3]) for view in (query, key, value)]
-    given = _grouped(grad, key), _grouped(out, key), _grouped(log_sums, key).unsqueeze(-1)
+    grads = [like(plan, view, view.shape[3]) for view in (query, key, value)]
+    given = grouped(grad, key), grouped(out, key), grouped(log_sums, key).unsqueeze(-1)
     problem = _problem(query, key, value, mask, dropout, causal, scale, seed)
-    kernels.backward(plan, [_grouped(view, key) for view in grads], *given, problem)
+    kernels.backward(plan, [grouped(view, key) for view in grads], *given, problem)
     return *grads, None
