@@ -136,10 +136,15 @@ def test_unknown_ops_and_those_that_need_the_host_run_eagerly_inside_the_graph(n
 
 
 def test_an_op_that_falls_back_obeys_the_setting_and_is_counted_once(monkeypatch):
-    compiled, x = torch.compile(lambda x: torch.linalg.eigvals(x + 1).real * 2), torch.eye(2).to("keel")
+    @torch.library.custom_op("keel_tests::row_sums", mutates_args=(), device_types="cpu")
+    def row_sums(x: torch.Tensor) -> torch.Tensor:
+        return x.sum(1)
+
+    row_sums.register_fake(lambda x: x.sum(1))
+    compiled, x = torch.compile(lambda x: row_sums(x + 1) * 2), torch.eye(2).to("keel")
     monkeypatch.setattr(settings, "fallback", "allow")
     before = sum(torch.keel.fallbacks().values())
-    assert compiled(x).sum().item() == pytest.approx(8)
+    assert compiled(x).sum().item() == 12
     assert sum(torch.keel.fallbacks().values()) == before + 1
     monkeypatch.setattr(settings, "fallback", "error")
     with pytest.raises(RuntimeError, match="fallback"):

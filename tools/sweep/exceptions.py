@@ -27,6 +27,13 @@ def _singular(result, *_, **__):
     return s, u.shape, v.shape, u[..., :rank].abs(), v[..., :rank, :rank].abs()
 
 
+def _spectrum(result, *_, **__):
+    """Eigenvalues come in any order, and each vector is defined up to a factor of modulus one."""
+    values, vectors = (result, None) if isinstance(result, torch.Tensor) else result
+    order = (values.real + 0.37 * values.imag).argsort(-1)
+    return values.gather(-1, order), vectors is None or vectors.abs().take_along_dim(order.unsqueeze(-2), -1)
+
+
 # The part of a result that is the same in every right answer.
 UNIQUE_PART = {
     "topk": _chosen,
@@ -38,6 +45,8 @@ UNIQUE_PART = {
         result if kwargs.get("stable") else _chosen(result, x, None, *args, **kwargs)
     ),
     "mode": lambda result, x, *args, **kwargs: _chosen(result, x, None, *args, **kwargs),
+    "linalg.eig": _spectrum,
+    "linalg.eigvals": _spectrum,
     "linalg.eigh": _magnitudes,
     "linalg.svd": _singular,
     "svd": _singular,
@@ -70,7 +79,6 @@ KNOWN: list[tuple[str, str, str, str]] = [
     ),
     ("*.hardsigmoid", "float64", "gradients", "The CPU rounds its slope of 1/6 to float32."),
     ("matrix_exp", "float16", "*", "The samples overflow, on the CPU too."),
-    ("linalg.eig linalg.eigvals linalg.ldl_*", "*", "*", "It has no kernel, and falls back to the CPU."),
 ]
 
 

@@ -20,11 +20,11 @@ from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 
-def _scaled_square(x: Value, largest: Value) -> Value:
+def scaled_square(x: Value, largest: Value) -> Value:
     return squared(quotient(x, k.where(largest == 0, 1.0, largest)))
 
 
-def _reflector(head: Value, largest: Value, squares: Value) -> State:
+def reflector(head: Value, largest: Value, squares: Value) -> State:
     """The reflection that zeroes a column below its `head`. The norm of that tail is largest * sqrt(squares).
 
     Gives the new head, LAPACK's tau, and two numbers to divide the tail by. All is scaled to near 1 first, since the
@@ -32,13 +32,13 @@ def _reflector(head: Value, largest: Value, squares: Value) -> State:
     """
     scale = k.maximum(largest, rough_size(head))
     unit = quotient(head, scale)
-    new = k.copysign(maths.sqrt(squared(unit) + _scaled_square(largest, scale) * squares), -head.real)
+    new = k.copysign(maths.sqrt(squared(unit) + scaled_square(largest, scale) * squares), -head.real)
     done = (largest == 0) & (head.imag == 0 if isinstance(head, k.Complex) else True)
     reflected = new * scale, quotient(new - unit, new), scale, unit - new
     return k.where(done, (head, 0.0, 1.0, 1.0), reflected)
 
 
-def _divided(x: Value, scale: Value, divisor: Value) -> Value:
+def divided(x: Value, scale: Value, divisor: Value) -> Value:
     return quotient(x, scale) / divisor
 
 
@@ -79,11 +79,11 @@ def qr(
             size.value = k.maximum(size.value, rough_size(a[i, j]))
         (largest,) = k.group_reduce([size.value], lambda x, y: [k.maximum(x[0], y[0])], team.lanes)
         for i in team.share(j + 1, m):
-            squares.value += _scaled_square(a[i, j], largest)
-        head, tau, *divisors = _reflector(a[j, j], largest, k.group_sum(squares.value, team.lanes))
+            squares.value += scaled_square(a[i, j], largest)
+        head, tau, *divisors = reflector(a[j, j], largest, k.group_sum(squares.value, team.lanes))
         team.sync()
         for i in team.share(j + 1, m):
-            a[i, j] = _divided(a[i, j], *divisors)
+            a[i, j] = divided(a[i, j], *divisors)
         with k.when(team.leader):
             a[j, j], taus.at(team.index)[j, 0] = head, tau
         team.sync()
@@ -180,9 +180,9 @@ def _factor_column(plan: Plan, a: View, taus: View) -> None:
     largest, squares, scale = (plan.empty((count, 1, 1), k.holder(part)) for _ in range(3))
     divisor = plan.empty((count, 1, 1), a.element)
     reduce(plan, Extreme(part, True), [largest], [tail], [1], prepare=rough_size)
-    reduce(plan, Sum(part), [squares], [tail, largest], [1], prepare=_scaled_square)
-    elementwise(plan, _reflector, [head, taus.unsqueeze(-1), scale, divisor], [head, largest, squares], cost=40)
-    elementwise(plan, _divided, [tail], [tail, scale, divisor])
+    reduce(plan, Sum(part), [squares], [tail, largest], [1], prepare=scaled_square)
+    elementwise(plan, reflector, [head, taus.unsqueeze(-1), scale, divisor], [head, largest, squares], cost=40)
+    elementwise(plan, divided, [tail], [tail, scale, divisor])
 
 
 def factor(plan: Plan, a: View, taus: View, scratch: list[View] | None = None) -> None:

@@ -41,7 +41,7 @@ def same_dtype(op: str, a: View | Tensor, b: View | Tensor, names: str = "A and 
     require(first == second, f"{op}: Expected {names} to have the same dtype, but found {first} and {second} instead")
 
 
-def system(op: str, a: View, b: View, left: bool = True) -> Shape:
+def system(op: str, a: View | Tensor, b: View | Tensor, left: bool = True) -> Shape:
     """Gives the shape of the solution of a x = b, or of x a = b."""
     square(op, a)
     same_dtype(op, a, b)

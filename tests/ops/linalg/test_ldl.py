@@ -1,0 +1,26 @@
+import pytest
+import torch
+from torch import linalg
+
+from harness import same_as_cpu
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "hermitian"), [(40, torch.float32, False), (6, torch.complex64, False), (6, torch.complex64, True)]
+)
+def test_factors_pivots_and_solutions_are_lapacks(n, dtype, hermitian):
+    a = torch.randn(2, 3, n, n, dtype=dtype)
+    a = a + (a.mH if hermitian else a.mT)
+    a[0, 0].diagonal().zero_()
+    same_as_cpu(linalg.ldl_factor_ex, a, hermitian=hermitian, rtol=2e-3, atol=2e-3, strides=True)
+    factors, pivots = linalg.ldl_factor(a, hermitian=hermitian)
+    assert (pivots < 0).any()
+    b = torch.randn(3, n, 2, dtype=dtype)
+    same_as_cpu(linalg.ldl_solve, factors, pivots, b, hermitian=hermitian, rtol=2e-3, atol=2e-3)
+
+
+def test_singular_matrices_and_bad_pivots():
+    same_as_cpu(linalg.ldl_factor_ex, torch.stack([torch.ones(4, 4), torch.eye(4), torch.zeros(4, 4)]))
+    eye = torch.eye(4, device="keel")
+    with pytest.raises(RuntimeError, match="pivots must be between 1 and 4"):
+        linalg.ldl_solve(eye, torch.tensor([1, 9, 3, -4], device="keel"), eye).cpu()
