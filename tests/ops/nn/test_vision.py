@@ -70,3 +70,35 @@ def test_through_torchvision():
     same_as_cpu(ops.nms, random_boxes(300), torch.rand(300), 0.4)
     x = torch.randn(2, 3, 9, 11, requires_grad=True)
     same_as_cpu(ops.roi_align, x, random_rois(6), (2, 3), 0.5, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "options"), [("roi_pool", ()), ("ps_roi_pool", ()), ("ps_roi_align", (-1,))])
+def test_torchvisions_other_pools(name, options):
+    pool, rois = getattr(pytest.importorskip("torchvision.ops"), name), random_rois(12)
+    rois[0, 1:], rois[1, 1:] = 3, torch.tensor([-9, -9, 40, 40])
+    x = torch.randn(2, 12, 9, 11, requires_grad=True)
+    same_as_cpu(pool, x, rois, (2, 3), 0.5, *options, rtol=1e-4, atol=1e-5)
+    same_as_cpu(pool, x, rois[:0], (2, 3), 0.5, *options)
+
+
+@pytest.mark.parametrize("spread", [0, 2])
+def test_torchvisions_deformable_convolution(spread):
+    convolve = pytest.importorskip("torchvision.ops").deform_conv2d
+    shapes = (2, 6, 7, 6), (2, 36, 4, 6), (4, 3, 3, 2), (4,), (2, 18, 4, 6)
+    x, offset, weight, bias, mask = (torch.randn(shape, requires_grad=True) for shape in shapes)
+    offset.data *= spread
+    options = {"stride": (2, 1), "padding": 1, "dilation": (1, 2), "rtol": 1e-4, "atol": 1e-4}
+    same_as_cpu(convolve, x, offset, weight, bias, mask=mask if spread else None, **options)
+    with pytest.raises(RuntimeError, match="expected an offset of shape"):
+        convolve(x.to("keel"), offset.to("keel"), weight.to("keel"))
+
+
+def test_torchvision_under_autocast():
+    ops = pytest.importorskip("torchvision.ops")
+    x, rois = torch.randn(2, 4, 5, 5).half().to("keel"), random_rois(3).to("keel")
+    offset, weight = torch.randn(2, 18, 3, 3, device="keel"), torch.randn(2, 4, 3, 3, device="keel")
+    calls = [lambda x, pool=pool: pool(x, rois, 2) for pool in (ops.roi_align, ops.roi_pool, ops.ps_roi_pool)]
+    for call in [*calls, lambda x: ops.deform_conv2d(x, offset, weight)]:
+        with torch.autocast("keel"):
+            got = call(x)
+        assert got.dtype == torch.float16 and got.equal(call(x.float()).half())

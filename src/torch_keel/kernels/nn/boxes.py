@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import NamedTuple
 
 from torch_keel import lang as k
@@ -64,6 +65,30 @@ def suppress(plan: Plan, boxes: View, threshold: float) -> View:
     return dropped
 
 
+def image_of(rois: Strided, roi: Value, batch: Size) -> tuple[Value, Value]:
+    """The number of a region's image, and whether there is one."""
+    image = k.cast(rois.get([roi, 0]), k.i64)
+    valid = (image >= 0) & (image < batch)
+    with k.when(~valid):
+        k.fault(IndexError, "region {} names image {}, but the batch has {}", roi, image, batch)
+    return k.cast(image, k.index_type()), valid
+
+
+def by_bin(x: View, pooled: View, sensitive: bool) -> View:
+    """Images as [batch, channel, row of bins, column of bins, height, width]. If `sensitive`, bins share no channel."""
+    if sensitive:
+        return x.unflatten(1, pooled.shape[1:])
+    return x.unsqueeze(2).unsqueeze(2).expand((x.shape[0], *pooled.shape[1:], *x.shape[2:]))
+
+
+def pixel_number(coordinates: Values, sizes: Sizes) -> Value:
+    """In row-major order, given the sizes of all axes but the first."""
+    number = coordinates[0]
+    for coordinate, size in zip(coordinates[1:], sizes):
+        number = number * size + coordinate
+    return number
+
+
 class Regions(NamedTuple):
     """Each region is cut into bins, and a bin is the mean of a grid of bilinear samples."""
 
@@ -73,6 +98,7 @@ class Regions(NamedTuple):
     bins: Sizes
     ratio: Size  # samples along each side of a bin; if not positive, about one for each pixel
     aligned: bool
+    sensitive: bool  # see `by_bin`
 
     def _side(self, roi: Value, axis: int) -> tuple[Value, Value, Value]:
         """The region's start, a bin's length, and its number of samples."""
@@ -85,10 +111,7 @@ class Regions(NamedTuple):
 
     def taps(self, roi: Value, bins: Values, sample: Value) -> tuple[Value, list[tuple[Value, Value, Value, Value]]]:
         """The image, and four of (row, column, weight, whether it counts)."""
-        image = k.cast(self.rois.get([roi, 0]), k.i64)
-        valid = (image >= 0) & (image < self.shape[0])
-        with k.when(~valid):
-            k.fault(IndexError, "region {} names image {}, but the batch has {}", roi, image, self.shape[0])
+        image, valid = image_of(self.rois, roi, self.shape[0])
         sides = [self._side(roi, axis) for axis in range(2)]
         total = sides[0][2] * sides[1][2]
         valid &= sample < total
@@ -104,26 +127,33 @@ class Regions(NamedTuple):
             axes.append([(low, 1 - fraction), (k.least(low + 1, size - 1), fraction)])
         share = 1 / k.cast(k.greatest(total, 1), self.scale.type)
         corners = itertools.product(*axes)
-        return k.cast(image, k.index_type()), [(y, x, a * b * share, valid) for (y, a), (x, b) in corners]
+        return image, [(y, x, a * b * share, valid) for (y, a), (x, b) in corners]
+
+    def has_no_samples(self, roi: Value) -> Value:
+        across, down = (k.native("ceil", self._side(roi, axis)[1]) for axis in range(2))
+        return (across * down == 0) & (self.ratio <= 0)
 
 
 def _bin_sample(at: Values, sample: Value, x: Strided, regions: Regions) -> Term:
     image, taps = regions.taps(at[0], at[2:], sample)
-    return sum(x.get([image, at[1], row, column], valid) * weight for row, column, weight, valid in taps), True
+    total = sum(x.get([image, *at[1:], row, column], valid) * weight for row, column, weight, valid in taps)
+    # torchvision's ps_roi_align divides by the number of samples even if there are none.
+    return k.where(regions.sensitive and regions.has_no_samples(at[0]), math.nan, total), True
 
 
 def align(plan: Plan, out: View, x: View, regions: Regions, samples: int) -> None:
     """`samples` is the most that any bin has."""
-    fold(plan, Sum(x.element.type), [out], samples, _bin_sample, Strided.of(x), regions, cost=120)
+    images = Strided.of(by_bin(x, out, regions.sensitive))
+    fold(plan, Sum(x.element.type), [out], samples, _bin_sample, images, regions, cost=120)
 
 
 def _touched(point: Values, regions: Regions) -> list[Touch]:
     image, taps = regions.taps(point[0], point[1:3], point[3])
-    _, height, width = regions.shape
-    return [((image * height + row) * width + column, weight, valid) for row, column, weight, valid in taps]
+    plane = pixel_number([image, *point[1:3]], regions.bins) if regions.sensitive else image
+    return [(pixel_number([plane, y, x], regions.shape[1:]), weight, valid) for y, x, weight, valid in taps]
 
 
 def align_gradient(plan: Plan, out: View, grad: View, regions: Regions, samples: int, repeatable: bool) -> None:
     count, channels, *bins = grad.shape
     by_sample = grad.movedim(1, -1).unsqueeze(3).expand((count, *bins, samples, channels))
-    spread(plan, out, by_sample, _touched, 4, [regions], repeatable)
+    spread(plan, by_bin(out, grad, True) if regions.sensitive else out, by_sample, _touched, 4, [regions], repeatable)

@@ -47,6 +47,7 @@ class Sampler(NamedTuple):
     mode: str
     padding: str
     corners: bool
+    in_pixels: bool = False  # the grid counts pixels, and does not run from -1 to 1
 
     def _padded(self, place: Value, size: Value) -> tuple[Value, Value]:
         """The place inside the image that stands for this one, and its derivative."""
@@ -66,6 +67,8 @@ class Sampler(NamedTuple):
         stretch = (size - 1 if self.corners else size) * 0.5
         with k.exact():
             place = (coordinate + 1) * stretch - (0 if self.corners else 0.5)
+        if self.in_pixels:
+            place, stretch = coordinate, k.const(1, coordinate.type)
         if self.mode == "bicubic":
             first = k.native("floor", place)
             places = [self._padded(first + i, size)[0] for i in range(-1, 3)]
