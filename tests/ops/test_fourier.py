@@ -25,3 +25,18 @@ def test_along_an_outer_axis():
 
 def test_float64_is_not_narrowed():
     same_as_cpu(torch.fft.fft, torch.randn(2, 19, dtype=torch.cdouble), rtol=1e-13, atol=1e-13)
+
+
+@pytest.mark.parametrize("function", [torch.fft.rfft, torch.fft.fftn, torch.fft.hfft])
+def test_half_precision(function):
+    x = torch.randn(4, 8).half()
+    got, want = function(x.to("keel"), norm="ortho").cpu(), function(x.float(), norm="ortho")
+    assert got.dtype == (torch.complex32 if want.is_complex() else torch.float16)
+    torch.testing.assert_close(got.to(want.dtype), want, rtol=2e-3, atol=2e-3)
+
+
+def test_half_precision_there_and_back():
+    x = torch.randn(4, 8, device="keel").half().requires_grad_()
+    back = torch.fft.irfft(torch.fft.rfft(x))
+    back.sum().backward()
+    torch.testing.assert_close((back, x.grad), (x, torch.ones_like(x)), rtol=5e-3, atol=5e-3)

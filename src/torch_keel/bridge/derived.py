@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,10 @@ _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 _TYPED_BY_OUT = {"sum", "nansum", "prod", "mean", "cumsum", "cumprod"}
 # A decomposition may call its own op on simpler arguments. Past this depth it is going in circles, so the CPU runs it.
 _MOST_NESTING = 3
+_MOVE_ELEMENTS = """
+    cat stack index _unsafe_index index_select embedding gather take masked_select where flip roll repeat tril triu
+    index_copy index_copy_ index_put index_put_ _index_put_impl_ masked_scatter masked_scatter_ scatter scatter_
+""".split()
 _thread = threading.local()
 
 
@@ -121,6 +125,25 @@ def _fresh(results: Any, args: Any) -> Any:
         return x.clone() if shared else x
 
     return tree_map_only(Tensor, own, results)
+
+
+def on_bytes(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Runs an op that only moves float8 elements on their bytes, or gives NotImplemented. Kernels have no such type."""
+    values = by_name(op, args, kwargs)
+    dtypes = {x.dtype for x in tensors_in(list(values.values())) if x.is_floating_point()}
+    computes = values.get("accumulate") or {"reduce", "value"} & set(values)
+    if op._opname not in _MOVE_ELEMENTS or computes or [dtype.itemsize for dtype in dtypes] != [1]:
+        return NotImplemented
+    if any(x.dtype in (torch.uint8, torch.int8) for x in tensors_in(list(values.values()))):  # it would pass for one
+        return NotImplemented
+    (dtype,) = dtypes
+    moved, named = tree_map_only(Tensor, lambda x: x.view(torch.uint8) if x.dtype is dtype else x, (args, dict(kwargs)))
+    result = op(*moved, **named)
+    if result.dtype is not torch.uint8:
+        raise RuntimeError(f"{op._opname}: {dtype} cannot be promoted. Convert the tensors to one dtype")
+    if "out" in kwargs and kwargs["out"].shape != result.shape:
+        kwargs["out"].resize_(result.shape).copy_(result.view(dtype))
+    return kwargs.get("out", args[0] if op._schema.is_mutable else result.view(dtype))
 
 
 @functools.cache

@@ -59,6 +59,8 @@ def catch_all_for(layout: str) -> Callable[..., Any]:
 
 def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], reason: str) -> Any:
     """Runs the op on host copies of its tensors, keeping its in-place, ``out=`` and aliasing rules."""
+    if (result := derived.on_bytes(op, args, kwargs)) is not NotImplemented:
+        return result
     name = op.name()
     schema = {argument.name: argument for argument in op._schema.arguments}
     values = by_name(op, args, kwargs)

@@ -5,7 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import torch
+from torch import Tensor
+
 from torch_keel import lang as k
+from torch_keel.bridge import registry
 from torch_keel.bridge.planning import planned
 from torch_keel.kernels.fourier import transform
 from torch_keel.kernels.general.elementwise import copy, reshaped
@@ -69,3 +73,20 @@ def complex_to_real(plan: Plan, x: View, axes: list[int], normalization: int, le
     if length < 1 or x.shape[axes[-1]] <= length // 2:
         raise RuntimeError(f"fft: a real signal of {length} cannot come from {x.shape[axes[-1]]} frequencies")
     return _transform(plan, x, [*_whole(x, axes[:-1]), (axes[-1], length, length)], _part(x), normalization, True)
+
+
+def _taking_halves(name: str) -> None:
+    """`torch.fft` has a list of the devices whose float16 it takes. So that is widened first, as the kernels would."""
+    formula = getattr(torch.ops.aten, name).default.decompose
+
+    def kernel(x: Tensor, *args: object, **kwargs: object) -> Tensor:
+        result: Tensor = formula(x.float() if x.dtype is torch.float16 else x, *args, **kwargs)
+        return result.to(torch.complex32 if result.is_complex() else x.dtype) if x.dtype is torch.float16 else result
+
+    registry.register(name, kernel)
+    registry.AUTOGRAD_OPS[name] = kernel
+
+
+for _kind in ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft"):
+    for _axes in ("", "2", "n"):
+        _taking_halves(f"fft_{_kind}{_axes}")

@@ -22,3 +22,14 @@ def test_products_with_int8():
     a, b = (torch.randint(-128, 128, (32, 64), dtype=torch.int8) for _ in range(2))
     same_as_cpu(torch._int_mm, a, b.t())
     same_as_cpu(torch._weight_int8pack_mm, torch.randn(3, 64), b, torch.rand(32), rtol=1e-4, atol=1e-3)
+
+
+def test_float8_is_joined_indexed_and_looked_up():
+    def moved(x, rows):
+        found = [torch.cat([x, x], 1), torch.stack([x, x]), x[rows], x.index_select(1, rows), torch.embedding(x, rows)]
+        x[rows[:2]] = x[2:4].clone()
+        return [each.view(torch.uint8) for each in (*found, x)]
+
+    x, rows = torch.randn(5, 6).to(torch.float8_e4m3fn), torch.tensor([3, 0, 3])
+    for got, want in zip(moved(x.to("keel"), rows.to("keel")), moved(x, rows), strict=True):
+        assert got.cpu().equal(want)
