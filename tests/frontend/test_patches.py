@@ -137,6 +137,17 @@ def test_pinned_memory():
     assert batch.is_pinned() and batch.equal(x)
 
 
+def test_pinned_factories():
+    made = [torch.empty(3, pin_memory=True), torch.arange(3.0, pin_memory=True), torch.tensor([1.0], pin_memory=True)]
+    made += [torch.zeros_like(made[0], pin_memory=True), torch.ones(2).new_full((2,), 7, pin_memory=True)]
+    assert all(x.is_pinned() and x[:1].is_pinned() and not x.clone().is_pinned() for x in made)
+    assert made[1].to("keel", non_blocking=True).tolist() == [0, 1, 2]
+    x = torch.tensor([2.0, 3.0], device="keel", requires_grad=True)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True, device_type="keel"):
+        loss = (x * x).sum()
+    assert torch.autograd.grad(loss, x)[0].tolist() == [4, 6]
+
+
 def test_dlpack_shares_memory():
     x = torch.zeros(4, 3, device="keel")
     shared = torch.from_dlpack(x[1:, 1:])

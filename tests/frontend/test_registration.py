@@ -19,8 +19,7 @@ OPENS_NOTHING = """
 import sys, torch, torch_keel
 assert not {"vulkan", "torch._dynamo", "psutil", "platformdirs", "torch_keel.ops.matmul"} & set(sys.modules)
 from torch_keel.frontend import current_index
-from torch_keel.frontend.patches import pinned_factories
-assert not any(patch.install.cache_info().currsize for patch in (current_index, pinned_factories))  # they slow the CPU
+assert not current_index.install.cache_info().currsize  # it slows the CPU
 torch.manual_seed(0)
 assert torch.keel.is_available() and torch.keel.get_device_name() and not torch.keel.is_initialized()
 torch.save({"x": torch.arange(3.0).to("keel")}, sys.argv[1])

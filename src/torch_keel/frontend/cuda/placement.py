@@ -11,7 +11,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from torch_keel.frontend import NAME, current_index, dispatcher, names
 from torch_keel.frontend.api.selection import DeviceLike, index_of
-from torch_keel.frontend.patches import pinned_factories
 from torch_keel.frontend.wrapping import around, replace
 
 
@@ -38,7 +37,6 @@ def _fake(original: Callable[..., Any], mode: Any, op: Any, types: Any, args: An
 
 def install() -> None:
     current_index.install()
-    pinned_factories.install()
     dispatcher.implement({name: _redirected(name) for name in _placed_by_argument()}, "CUDA")
     around(FakeTensorMode, "dispatch")(_fake)
     replace(torch.Tensor, "cuda", cuda)

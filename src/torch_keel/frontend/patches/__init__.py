@@ -1,7 +1,7 @@
 """Each file here changes one thing inside PyTorch, and begins with the reason.
 
-A patch leaves the behaviour and the speed of CPU tensors alone. `pinned_factories` cannot, so it is not in the list
-below: it is installed when a program first needs it. So is `traced_interpolate`, which only compiling needs.
+A patch leaves the behaviour and the speed of CPU tensors alone. `traced_interpolate` is not in the list below: only
+compiling needs it, so it is installed then.
 """
 
 import importlib
@@ -12,7 +12,6 @@ AT_IMPORT = (
     "backward",
     "compiler",
     "data_parallel",
-    "distributed_data_parallel",
     "dlpack",
     "file_writer",
     "flex_attention",
@@ -26,6 +25,7 @@ AT_IMPORT = (
     "lazy_modules",
     "nested_encoder",
     "optimizers",
+    "pinned_factories",  # first, since it watches PyTorch's own `_pin_memory`
     "pinned_memory",
     "process_group",
     "record_stream",
@@ -35,6 +35,7 @@ AT_IMPORT = (
     "storage",
     "stream_and_event",
     "torch_profiler",
+    "vision_autocast",
 )
 
 

@@ -6,19 +6,17 @@ Keel stages every transfer through its own mapped memory, so pinning could gain 
 import torch
 
 from torch_keel.frontend import dispatcher
-
-
-def label(tensor: torch.Tensor) -> torch.Tensor:
-    tensor.untyped_storage()._keel_pinned = True  # type: ignore[attr-defined]
-    return tensor
+from torch_keel.frontend.patches import pinned_factories
 
 
 def _pin_memory(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-    return label(tensor.clone())
+    copy = tensor.clone()
+    copy.untyped_storage()._keel_pinned = True  # type: ignore[attr-defined]
+    return copy
 
 
 def _is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool:
-    return hasattr(tensor.untyped_storage(), "_keel_pinned")
+    return hasattr(tensor.untyped_storage(), "_keel_pinned") or pinned_factories.made(tensor)
 
 
 def install() -> None:
