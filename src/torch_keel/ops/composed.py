@@ -20,6 +20,11 @@ def zero_tangent(shape: list[int], **options: Any) -> Tensor:
     return torch.zeros((), **options).expand(shape)
 
 
+@direct("dequantize.self")
+def dequantize(x: Tensor) -> Tensor:
+    return x.to(torch.float32, copy=True)
+
+
 @direct("_assert_async", "_assert_async.msg")
 def assert_true(x: Tensor, message: str = "Expected Tensor with single nonzero value, but got zero") -> None:
     if not x.is_nonzero():
