@@ -3,11 +3,13 @@
 `--limits` runs the same tests on a meaner device: see `harness.LIMITS`.
 """
 
+import hashlib
 import os
 import shutil
 import signal
 import subprocess
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ import torch
 import harness
 import torch_keel  # noqa: F401
 from torch_keel.bridge.cache import forget_plans
+from torch_keel.drivers.webgpu import shader
 from torch_keel.plans import programs
 from torch_keel.plans.plan import Plan
 from torch_keel.runtime import devices
@@ -25,6 +28,7 @@ VALIDATOR = shutil.which("spirv-val")
 
 def pytest_addoption(parser):
     parser.addoption("--limits", default="checked", choices=sorted(harness.LIMITS))
+    parser.addoption("--wgsl", type=Path, help="under KEEL_DRIVER=webgpu, a folder in which to keep every kernel")
 
 
 def pytest_configure(config):
@@ -40,19 +44,34 @@ def pytest_configure(config):
         config.issue_config_time_warning(pytest.PytestWarning(message), stacklevel=2)
 
 
+def validate(program):
+    done = subprocess.run([VALIDATOR, "--target-env", "vulkan1.2", "-"], input=program.code, capture_output=True)
+    if b"Invalid capability operand: 6022" in done.stderr:
+        warnings.warn("spirv-val is too old to validate cooperative matrices: skipped", stacklevel=1)
+    else:
+        assert not done.returncode, f"{program.name}: {done.stderr.decode()}"
+
+
+def keep(program, folder):
+    """wgpu has validated it. `tools/tint.sh` gives it to a stricter reader."""
+    manifest = shader.Manifest.of(code := program.code.decode())
+    source = shader.completed(code, manifest, range(2) if manifest.is_switched else manifest.unshared)
+    (folder / f"{program.name}-{hashlib.sha256(program.code).hexdigest()[:12]}.wgsl").write_text(source)
+
+
 @pytest.fixture(autouse=True)
-def seeded_and_validated():
+def seeded_and_validated(pytestconfig):
     torch.manual_seed(0)
     built = []
     programs.observers.append(built.append)
     yield
     programs.observers.remove(built.append)
-    for program in built if VALIDATOR else ():
-        done = subprocess.run([VALIDATOR, "--target-env", "vulkan1.2", "-"], input=program.code, capture_output=True)
-        if b"Invalid capability operand: 6022" in done.stderr:
-            warnings.warn("spirv-val is too old to validate cooperative matrices: skipped", stacklevel=1)
-        else:
-            assert not done.returncode, f"{program.name}: {done.stderr.decode()}"
+    for program in built:
+        is_wgsl = program.code.startswith(b"//")
+        if is_wgsl and pytestconfig.option.wgsl:
+            keep(program, pytestconfig.option.wgsl)
+        elif VALIDATOR and not is_wgsl:
+            validate(program)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -16,6 +17,8 @@ from torch_keel.runtime import devices
 BASICS = frozenset({"int64", "storage8", "storage16", "half_conversion"})
 APPLES = BASICS | {"float16", "subgroups", "full_subgroups", "pinned_subgroups", "timestamps", "float_atomics"}
 APPLES |= {f"{mode}{bits}" for mode in ("special_values", "round_even") for bits in (16, 32)}
+
+needs_webgpu = pytest.mark.skipif(not devices.has_webgpu(), reason="needs the webgpu extra")
 
 
 def _checked(adapter):
@@ -105,8 +108,6 @@ def same_as_cpu(function, *args, rtol=None, atol=None, strides=False, **kwargs):
 
     Skips where the device lacks a feature that the op needs, such as float64.
     """
-    import pytest
-
     moved_args, moved_kwargs = tree_map(to_keel, (args, kwargs))
     try:
         got = function(*moved_args, **moved_kwargs)

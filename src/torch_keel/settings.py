@@ -94,6 +94,7 @@ class Settings:
     fusion = _Setting(_switch, True)
     checked = _Setting(_switch, False)
     visible_devices = _Setting(_names, None, may_be_empty=True)  # an empty list hides every device, as with CUDA
+    driver = _Setting(_choice("auto", "vulkan", "webgpu"), "auto")
     disable = _Setting(_features, None)
     memory_limit = _Setting(_size, None)
     cache_dir = _Setting(_folder, None)

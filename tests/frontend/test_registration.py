@@ -18,6 +18,7 @@ with pytest.raises(torch.keel.DeviceUnavailableError, match="(?i)install"):
 OPENS_NOTHING = """
 import sys, torch, torch_keel
 assert not {"vulkan", "torch._dynamo", "psutil", "platformdirs", "torch_keel.ops.matmul"} & set(sys.modules)
+assert "torch_keel.drivers.webgpu" not in sys.modules
 from torch_keel.frontend import current_index
 assert not current_index.install.cache_info().currsize  # it slows the CPU
 torch.manual_seed(0)

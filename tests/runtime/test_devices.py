@@ -46,6 +46,40 @@ def test_a_gpu_that_was_once_refused_takes_no_others_index(machine):
     assert names() == ["Arc"]
 
 
+@pytest.mark.parametrize(
+    ("system", "driver", "lacks", "wanted"),
+    [
+        ("win32", "auto", (), ["Discrete Vulkan", "Integrated WebGPU"]),
+        ("win32", "auto", ("Vulkan 1.2",), ["Discrete WebGPU", "Integrated WebGPU"]),
+        ("win32", "vulkan", (), ["Discrete Vulkan"]),
+        ("win32", "webgpu", (), ["Discrete WebGPU", "Integrated WebGPU"]),
+        ("linux", "auto", (), ["Discrete Vulkan"]),
+        ("linux", "auto", ("Vulkan 1.2",), ["Discrete WebGPU", "Integrated WebGPU"]),
+    ],
+)
+def test_webgpu_serves_the_gpus_that_vulkan_cannot(machine, monkeypatch, system, driver, lacks, wanted):
+    kinds = enumerate([SOFTWARE, INTEGRATED, DISCRETE], 1)
+    others = [replace(each, position=i, uuid=f"{i}", model=i, api="WebGPU", features=frozenset()) for i, each in kinds]
+    lists = {"Vulkan": [replace(DISCRETE, model=3, missing=lacks)], "WebGPU": others}
+    with monkeypatch.context() as patch:
+        patch.setattr(devices, "listed_by", lambda api: (lists[api], ""))
+        patch.setattr(devices, "_found", devices._found.__wrapped__)
+        patch.setattr(devices, "sys", SimpleNamespace(platform=system))
+        patch.setattr(settings, "driver", driver)
+        devices._visible.cache_clear()
+        assert [f"{adapter.name} {adapter.api}" for adapter in devices.adapters()] == wanted
+
+
+def test_asking_for_webgpu_without_the_package_says_how_to_install_it(machine, monkeypatch):
+    monkeypatch.setattr(devices, "has_webgpu", lambda: False)
+    monkeypatch.setattr(devices, "listed_by", devices.listed_by.__wrapped__)
+    monkeypatch.setattr(devices, "_found", devices._found.__wrapped__)
+    monkeypatch.setattr(settings, "driver", "webgpu")
+    assert "needs the wgpu package. To install it: pip install '.[webgpu]'" in devices.why_none()
+    with pytest.raises(ValueError, match="Valid values: auto, vulkan, webgpu"):
+        settings.set("driver", "metal")
+
+
 def test_data_parallel_takes_the_best_kind_unless_told_otherwise(machine):
     machine(INTEGRATED, DISCRETE, DISCRETE)
     assert torch.keel.device_count() == 3 and torch.nn.DataParallel(torch.nn.ReLU()).device_ids == [0, 1]

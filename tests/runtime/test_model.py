@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from fake_driver import FAKE
+from harness import needs_webgpu
 from rig import MiB, Rig
 from torch_keel.drivers.vulkan.backend import VULKAN
+from torch_keel.drivers.webgpu.backend import WEBGPU
 from torch_keel.settings import settings as keel_settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:keel.\\d")
@@ -100,9 +102,12 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("recover", [False, True])
-@pytest.mark.parametrize("backend", [FAKE, VULKAN], ids=["fake", "vulkan"])
+@pytest.mark.parametrize(
+    "backend", [FAKE, VULKAN, pytest.param(WEBGPU, marks=needs_webgpu)], ids=["fake", "vulkan", "webgpu"]
+)
 def test_random_programs(monkeypatch, backend, recover):
     Machine.backend = backend
     monkeypatch.setattr(keel_settings, "recover", recover)
-    quick = {"max_examples": 12, "stateful_step_count": 60, "deadline": None, "derandomize": True, "database": None}
+    count = 3 if backend is WEBGPU else 12  # it starts a process for each, and for each recovery
+    quick = {"max_examples": count, "stateful_step_count": 60, "deadline": None, "derandomize": True, "database": None}
     run_state_machine_as_test(Machine, settings=settings(**quick, suppress_health_check=list(HealthCheck)))

@@ -1,4 +1,4 @@
-"""List the Vulkan devices, say why any is passed over, and test the others against the CPU."""
+"""List the devices, say why any is passed over, and test the others against the CPU."""
 
 import argparse
 import dataclasses
@@ -32,6 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def why_passed_over(adapter: Adapter, used: list[Adapter]) -> str:
+    if settings.driver not in ("auto", adapter.api.lower()):
+        return f"KEEL_DRIVER is {settings.driver}."
+    if adapter.api == "WebGPU" and adapter not in devices.survey():
+        return "Vulkan comes first. To use WebGPU instead, set KEEL_DRIVER=webgpu."
     if adapter.missing:
         return f"it lacks {', '.join(adapter.missing)}. A newer driver from its maker may add that."
     if adapter.kind != "software" and any(adapter.uuid == other.uuid for other in used):
@@ -49,7 +53,8 @@ def _self_test(index: int) -> Iterator[dict[str, Any]]:
 def _describe(adapter: Adapter) -> str:
     shapes = ", ".join("x".join(map(str, shape)) for shape in adapter.matrix_shapes) or "none"
     return (
-        f"  Driver     {adapter.driver}, Vulkan {adapter.api_version}, model {adapter.vendor:04x}:{adapter.model:04x}\n"
+        f"  Driver     {adapter.driver}, model {adapter.vendor:04x}:{adapter.model:04x}\n"
+        f"  Through    {adapter.api} {adapter.api_version}\n"
         f"  Memory     {adapter.memory / 2**30:.1f} GiB, {adapter.max_allocation / 2**30:.1f} GiB in one allocation\n"
         f"  Workgroup  {adapter.max_invocations} invocations, {adapter.shared_memory // 1024} KiB shared, "
         f"subgroups of {adapter.subgroup_size}, {adapter.max_groups:,} to an axis\n"
@@ -92,7 +97,7 @@ def main(args: argparse.Namespace) -> int:
             healthy &= "error" not in result
             say(f"  Test       {result['name']:<20}{'FAILED: ' * ('error' in result)}{tests[result['name']]}")
         entries.append({"index": index, **dataclasses.asdict(adapter), "tests": tests})
-    for adapter in devices.survey():
+    for adapter in (each for name in devices.APIS for each in devices.listed_by(name)[0]):
         if adapter.position not in {each.position for each in used}:
             reason = why_passed_over(adapter, used)
             say(f"\nNot used  {adapter.name} ({adapter.kind}, {adapter.driver}): {reason}")

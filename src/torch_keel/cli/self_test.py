@@ -230,7 +230,8 @@ def check(name: str, device: str) -> None:
 
 def _report(name: str, index: int) -> dict[str, str]:
     if name == DRIVER_CHECKS:
-        failures = Verdicts(*devices.configure(devices.adapters()[index]), devices.backend, afresh=True).failures()
+        adapter = devices.adapters()[index]
+        failures = Verdicts(*devices.configure(adapter), devices.backend_of(adapter.api), afresh=True).failures()
         return {"note": "; ".join(f"{feature} turned off: {why}" for feature, why in failures.items()) or "ok"}
     if name == "float64" and name not in api.get_device_properties(index).features:
         return {"note": "runs on the CPU"}

@@ -43,6 +43,8 @@ class Adapter:
     push_bytes: int = 128
     matrix_shapes: Shapes = ()  # with float16 operands and float32 sums
     cache_key: str = ""  # changes with the driver's build
+    api: str = "Vulkan"
+    bindings: int = 0  # see `lang.target`
 
     @property
     def offered(self) -> frozenset[str]:

@@ -9,9 +9,9 @@ from torch_keel.drivers.adapter import Adapter
 from torch_keel.lang.ir import Function
 from torch_keel.lang.target import Target
 
-# A kind of memory. "device" is the fastest for kernels. "host" is mapped, and cached if that can be had. "window" is
-# mapped and as near the GPU as can be.
-Tier = Literal["device", "host", "window"]
+# A kind of memory. Tensors are in "device", the fastest for kernels, or else in "host". The other two are mapped:
+# "staging" is for copies and reports of faults, and "window", which is as near the GPU as can be, is for arguments.
+Tier = Literal["device", "host", "staging", "window"]
 Handle = Any  # a back end's own name for a buffer or a pipeline; the runtime only hands it back
 
 MOST_UPDATED = 65536  # bytes in one `Commands.update`
@@ -67,12 +67,13 @@ class Reusable(Recorder, Protocol):
 class Commands(Recorder, Protocol):
     """One submission at a time, framed by `begin` and `submit`."""
 
-    def copy(self, source: Handle, start: int, target: Handle, at: int, size: int) -> None: ...
+    def copy(self, source: Handle, start: int, target: Handle, at: int, size: int) -> None:
+        """Unless one side is mapped memory, both start on a word, and the last word may be copied whole."""
 
     def fill(self, target: Handle, at: int, size: int, word: int) -> None: ...
 
     def update(self, target: Handle, data: bytes) -> None:
-        """Writes to the start of a buffer. The bytes travel with the commands."""
+        """Writes launches' arguments to the start of a buffer. The bytes travel with the commands."""
 
     def execute(self, reusable: Any) -> None:
         """Takes a `Reusable` of the same driver. Afterwards no pipeline is bound."""

@@ -52,12 +52,13 @@ def limits_of(adapter: Adapter) -> Limits:
         largest_group=adapter.max_invocations,
         push_bytes=adapter.push_bytes,
         matrix_shapes=adapter.matrix_shapes,
-        page_bits=min(26, largest.bit_length() - 3),
+        page_bits=min(29 if adapter.bindings else 26, largest.bit_length() - 3),  # each page may take a binding
         parallel=adapter.cores or parallel,
         registers=adapter.registers,
         emulated=adapter.kind == "software",
         mesa_bugs="mesa_bugs" in adapter.traits,
         translated="translated" in adapter.traits,
+        bindings=adapter.bindings,
     )
     return Limits(
         target,

@@ -229,11 +229,13 @@ class Packing:
                     table.add(row, (*prefix, number))
                 self.tables.append((len(self.values), table))
                 self.put("Q", 0)
+                if lowering.bound:
+                    self.put("Q", len(leaf.rows))
             else:
                 self.regions.append((len(self.values), leaf, (*prefix, number)))
                 for _ in range(1 + lowering.paged):
                     self.put("Q", 0)
-                if lowering.checked:
+                if lowering.has_extents:
                     self.put("Q", leaf.span)
 
     def _add_scalar(self, value: Any, type_: Type) -> None:

@@ -73,6 +73,25 @@ class Array:
     length: int  # 0 for a lone variable
 
 
+class Operand(NamedTuple):
+    """A buffer that a kernel uses, by the byte of its record at which its address lies."""
+
+    offset: int
+    is_written: bool
+
+
+class Layout(NamedTuple):
+    """What a driver with no addresses must know of a launch's record, to bind what it names."""
+
+    size: int
+    is_indirect: bool
+    is_checked: bool
+    is_switched: bool  # see `bindings`
+    page_bits: int  # 0 unless it is paged
+    operands: list[Operand]
+    tables: list[tuple[int, int, list[Operand]]]  # where each one's address lies, a row's size, and a row's buffers
+
+
 @dataclass
 class Function:
     """A traced kernel: all that an emitter needs."""
@@ -84,4 +103,5 @@ class Function:
     pushed: dict[int, Type] = field(default_factory=dict)  # by byte offset
     uses_subgroups: bool = False
     uses_matrices: bool = False
+    layout: Layout | None = None  # under the bound lowering
     faults: list[tuple[type[Exception], str]] = field(default_factory=list)

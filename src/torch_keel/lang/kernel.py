@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch_keel.lang.addressing import use_addresses
+from torch_keel.lang.bindings import use_bindings
 from torch_keel.lang.control import Var, fault, when
 from torch_keel.lang.ir import Function, Name
 from torch_keel.lang.narrow import use_whole_words
@@ -39,7 +40,7 @@ def trace_kernel(
 ) -> Traced:
     trace = record(kernel, signature, options, size, target, lowering)
     with trace.active():
-        in_memory = use_addresses()
+        in_memory = use_bindings() if lowering.bound else use_addresses()
         trace.trips = None  # the bound is on the kernel's own loops
         use_whole_words()
         use_pairs()

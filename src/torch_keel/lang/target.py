@@ -38,7 +38,8 @@ class Target:
     registers: int = 128  # that an invocation can have without spilling
     emulated: bool = False  # a slow software driver: compiling is slow and barriers are dear, so unroll little
     mesa_bugs: bool = False  # the language must steer round the miscompilations of Mesa's software driver
-    translated: bool = False  # the driver turns SPIR-V into another language's text, and the emitter must suit that
+    translated: bool = False  # the driver turns a kernel into another language's text, and the emitter must suit that
+    bindings: int = 0  # where there are no addresses, how many of the driver's allocations a launch can reach
 
     def group_size(self, wanted: int = 256) -> int:
         """A power of two, up to `wanted`, that the device takes as a workgroup's size."""
@@ -58,3 +59,8 @@ class Lowering(NamedTuple):
     paged: bool = False  # addresses go through a page table
     checked: bool = False  # every access is tested against its extent
     indirect: bool = False  # addresses and scalars are read from memory, so that a recorded launch can take new ones
+    bound: bool = False  # the driver turns addresses into bindings
+
+    @property
+    def has_extents(self) -> bool:
+        return self.checked or self.bound

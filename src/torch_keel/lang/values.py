@@ -14,7 +14,7 @@ from torch_keel.lang.trace import current
 from torch_keel.lang.types import Type, boolean, c64, c128, f32, f64, i32, i64
 
 _INTEGERS, _NUMBERS, _BITS = ("int", "uint"), ("int", "uint", "float"), ("int", "uint", "bool")
-_FOLDS: dict[str, Callable[[int, int], int]] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
+_FOLDS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "and": operator.and_}
 _FLOAT32_EDGE = 2.0**128 - 2.0**103  # from here up, rounding gives infinity
 _NOWHERE = Block()  # a Complex's block. It is closed, so that `emit` refuses one as an argument at no extra cost.
 _NOWHERE.open = False

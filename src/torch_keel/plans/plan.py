@@ -161,7 +161,7 @@ class Plan:
 
     def _step(self, variant: Variant, leaves: list[Any], groups: int) -> Step:
         wide = self.limits.always_wide or needs_wide([groups * variant.group_size, *leaves])
-        lowering = Lowering(wide, False, self.limits.checked, self.indirect)
+        lowering = Lowering(wide, False, self.limits.checked, self.indirect, self.target.bindings > 0)
         step = Step(
             self.name, self.programs.get(variant, lowering, self.is_symbolic), variant, lowering, leaves, groups
         )

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import atexit
 import functools
+import importlib.util
 import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 
 from torch_keel.drivers.adapter import KINDS, Adapter
 from torch_keel.drivers.errors import DriverError
+from torch_keel.drivers.interface import Backend
 from torch_keel.drivers.limits import Limits, limits_of
 from torch_keel.drivers.vulkan.backend import VULKAN
 from torch_keel.runtime import shelter
@@ -21,15 +24,18 @@ from torch_keel.runtime.trust.verdicts import Verdicts
 from torch_keel.settings import settings
 from torch_keel.warn import warn
 
+APIS = ("Vulkan", "WebGPU")
+_EXTRA = "pip install '.[webgpu]' in Keel's checkout, or pip install 'wgpu==0.33.*'"
 _REMEDIES = {
-    "win32": "Install your GPU maker's current driver, which includes Vulkan.",
-    "darwin": "Install MoltenVK: brew install molten-vk vulkan-loader",
+    "win32": f"Install your GPU maker's current driver, which includes Vulkan. To use Direct3D 12 instead: {_EXTRA}",
+    "darwin": f"Install MoltenVK: brew install molten-vk vulkan-loader. To use Metal instead: {_EXTRA}",
 }
 _LINUX_REMEDY = (
     "Install your GPU's Vulkan driver. On Debian or Ubuntu, `sudo apt install libvulkan1 mesa-vulkan-drivers` "
     "covers AMD, Intel and a software driver; NVIDIA's own driver includes Vulkan."
 )
 _ONCE_REQUIRED = {"int64", "storage8", "storage16"}
+_FIRST_OF_WEBGPU = 1000  # among positions, so that no two devices have the same
 _FORKED = (
     "Keel cannot be used in a forked process once its parent has used it. Keep DataLoader workers on the CPU and "
     "move each batch in the main process, or start processes with the 'spawn' method."
@@ -59,16 +65,53 @@ configure: Callable[[Adapter], tuple[Adapter, Limits]] = _as_found  # tests run 
 backend = VULKAN  # and through other translators
 
 
+def backend_of(api: str) -> Backend:
+    if api == "Vulkan":
+        return backend
+    from torch_keel.drivers.webgpu.backend import WEBGPU  # late, so that those who do not use it pay nothing
+
+    return WEBGPU
+
+
+def has_webgpu() -> bool:
+    return importlib.util.find_spec("wgpu") is not None
+
+
 @functools.cache
-def _found() -> tuple[list[Adapter], str]:
+def listed_by(api: str) -> tuple[list[Adapter], str]:
+    """Its devices, usable or not; and what to say if there are none."""
+    if api == "WebGPU" and not has_webgpu():
+        return [], "WebGPU needs the wgpu package"
     try:
-        return backend.survey(), "the Vulkan loader lists no device"
+        start, adapters = _FIRST_OF_WEBGPU * (api == "WebGPU"), backend_of(api).survey()
     except DriverError as error:
         return [], str(error)
+    return [replace(each, position=start + each.position) for each in adapters], f"{api} lists no device"
+
+
+def _is_served(adapter: Adapter, usable: list[Adapter]) -> bool:
+    """Whether one of WebGPU's devices adds nothing to Vulkan's. The two have no name for a card in common."""
+    return any(
+        adapter.kind == "software"
+        or each.name == adapter.name
+        or (each.vendor, each.model) == (adapter.vendor, adapter.model)
+        for each in usable
+    )
+
+
+@functools.cache
+def _found() -> tuple[list[Adapter], str]:
+    if settings.driver != "auto":
+        return listed_by(next(api for api in APIS if api.lower() == settings.driver))
+    adapters, why = listed_by("Vulkan")
+    usable = [each for each in adapters if not each.missing]
+    if sys.platform == "linux" and usable == adapters:
+        return adapters, why  # here WebGPU runs on Vulkan, so it sees no other GPU
+    return [*adapters, *(each for each in listed_by("WebGPU")[0] if not _is_served(each, usable))], why
 
 
 def survey() -> list[Adapter]:
-    """Every device that Vulkan lists, usable or not."""
+    """The devices to choose from, usable or not: Vulkan's, and then WebGPU's that Vulkan cannot serve."""
     return list(_found()[0])
 
 
@@ -132,7 +175,10 @@ def why_none() -> str:
         valid = ", ".join(f"{i} ({adapter.name})" for i, adapter in enumerate(usable))
         asked = ",".join(settings.visible_devices or ())
         return f"KEEL_VISIBLE_DEVICES is {asked!r}, which matches no device. Valid values, by index or name: {valid}."
-    return f"Keel found no usable GPU: {_lacks() or _found()[1]}. {_REMEDIES.get(sys.platform, _LINUX_REMEDY)}"
+    remedy = _REMEDIES.get(sys.platform, _LINUX_REMEDY)
+    if settings.driver == "webgpu":
+        remedy = "Update the GPU's driver, or unset KEEL_DRIVER." if has_webgpu() else f"To install it: {_EXTRA}"
+    return f"Keel found no usable GPU: {_lacks() or _found()[1]}. {remedy}"
 
 
 def _check(index: int) -> None:
@@ -160,8 +206,8 @@ def _open_once(index: int) -> list[str]:
     if index in _opened:
         return []
     found, notes = adapters()[index], _notes_on(index)
-    failures = _failures[found.position] = Verdicts(*configure(found), backend).failures()
-    _opened[index] = Device(index, *configure(adapters()[index]), backend)
+    failures = _failures[found.position] = Verdicts(*configure(found), backend_of(found.api)).failures()
+    _opened[index] = Device(index, *configure(adapters()[index]), backend_of(found.api))
     return notes + [
         f"keel:{index} ({found.name}) failed Keel's check of {feature}: {problem}. Keel does without, which may be "
         f"slower. `keel doctor` checks again, as after a new driver, and KEEL_DISABLE={feature} ends this warning."

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from torch_keel.drivers.adapter import Adapter, Shapes
+from torch_keel.drivers.makers import REGISTERS
 from torch_keel.drivers.vulkan import known
 from torch_keel.drivers.vulkan.features import REQUIRED
 from torch_keel.drivers.vulkan.heaps import Heaps
@@ -36,7 +37,7 @@ def describe(position: int, report: Report, matrix_shapes: Callable[[str], Shape
         features=frozenset(features if subgroup_size > 1 else features - {"subgroups"}),
         traits=traits,
         subgroup_size=subgroup_size,
-        registers=next((fact.registers for fact in facts if fact.registers), adapter.registers),
+        registers=REGISTERS.get(report.vendor, adapter.registers),
         vendor=report.vendor,
         model=report.device,
         cores=report.cores,

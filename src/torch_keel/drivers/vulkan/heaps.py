@@ -38,7 +38,7 @@ class Heaps:
             if tier == "device":
                 # Windows has been found to slow down badly as mapped video memory fills (llama.cpp, pull 11520).
                 return local, size, mapped == (peeked and self._report.kind == "discrete"), not flags & CACHED
-            return (mapped, flags & CACHED, not local, size) if tier == "host" else (mapped, local, size)
+            return (mapped, local, size) if tier == "window" else (mapped, flags & CACHED, not local, size)
 
         ranked = sorted(self._usable, key=merit, reverse=True)
         if not (self._are_one and tier == "device"):

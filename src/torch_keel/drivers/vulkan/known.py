@@ -1,4 +1,4 @@
-"""What is known of each driver beyond what it reports, and how that came to be known. No other code names a maker."""
+"""What is known of each driver beyond what it reports, and how that came to be known."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import platform
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch_keel.drivers.makers import AMD, APPLE, INTEL, NVIDIA
 from torch_keel.drivers.vulkan.report import Report
 
-_AMD, _APPLE, _INTEL, _NVIDIA = 0x1002, 0x106B, 0x8086, 0x10DE  # vendors
 _AMD_OWN, _RADV, _NVIDIA_OWN, _ANV, _LLVMPIPE, _MOLTENVK = (1, 2), 3, 4, 6, 13, 14  # drivers
 
 # RDNA 3 and 3.5 with no more registers than RDNA 2 has: Navi 33, then Phoenix, Hawk Point, Strix Point and Krackan.
@@ -30,7 +30,6 @@ class Fact(NamedTuple):
     source: str
     withholds: tuple[str, ...] = ()
     traits: tuple[str, ...] = ()  # see `drivers.adapter.Adapter`, and `description` and `heaps` for Vulkan's own
-    registers: int | None = None  # that an invocation can have without spilling
 
 
 def _macos() -> int:
@@ -63,27 +62,26 @@ FACTS = (
         traits=("translated",),
     ),
     Fact(
-        lambda it: it.driver == _MOLTENVK and it.vendor == _APPLE,
+        lambda it: it.driver == _MOLTENVK and it.vendor == APPLE,
         "subgroups have their usual size, though it cannot be pinned. On other Macs the sizes were wrong before 1.4.2",
         "the Vulkan specification on SubgroupSize; MoltenVK 1.4.2's release notes",
         traits=("steady_subgroups",),
     ),
     Fact(
-        lambda it: it.driver == _MOLTENVK and it.vendor == _APPLE and (it.release < (1, 3) or _macos() < 15),
+        lambda it: it.driver == _MOLTENVK and it.vendor == APPLE and (it.release < (1, 3) or _macos() < 15),
         "before MoltenVK 1.3 and macOS 15, both timestamps come after the launch that they enclose",
         "MoltenVK's encodeTimestampStageCounterSamples and MVKCmdPipelineBarrier::encode",
         withholds=("timestamps",),
     ),
     # Intel
     Fact(
-        lambda it: it.vendor == _INTEL,
+        lambda it: it.vendor == INTEL,
         "the lanes of a subgroup share 128 registers, so only the smallest subgroup leaves each lane enough",
         "Mesa's compiler, in python -m tools.spills",
         traits=("narrow_subgroups",),
-        registers=96,
     ),
     Fact(
-        lambda it: it.vendor == _INTEL and it.subgroups.least < 16,
+        lambda it: it.vendor == INTEL and it.subgroups.least < 16,
         "before Xe2, matrices are emulated, or on Arc A-series cards slower than plain arithmetic",
         "Mesa's release notes for 24.0.0 and 25.2.0; llama.cpp's ggml_vk_khr_cooperative_matrix_support",
         withholds=_MATRICES,
@@ -96,13 +94,7 @@ FACTS = (
     ),
     # NVIDIA
     Fact(
-        lambda it: it.vendor == _NVIDIA,
-        "an invocation may have 255 registers",
-        "NVIDIA's table of compute capabilities",
-        registers=255,
-    ),
-    Fact(
-        lambda it: it.vendor == _NVIDIA and it.device in _TURING_WITHOUT_TENSOR_CORES,
+        lambda it: it.vendor == NVIDIA and it.device in _TURING_WITHOUT_TENSOR_CORES,
         "the GTX 16 series and its kin have no tensor cores",
         "NVIDIA's specifications",
         withholds=_MATRICES,
@@ -121,7 +113,7 @@ FACTS = (
         traits=("mesa_bugs", "slow_matrices"),
     ),
     Fact(
-        lambda it: it.vendor not in (_AMD, _INTEL, _NVIDIA) and it.driver != _LLVMPIPE,
+        lambda it: it.vendor not in (AMD, INTEL, NVIDIA) and it.driver != _LLVMPIPE,
         "this maker's matrices are not known to be hardware",
         "no report",
         withholds=_MATRICES,

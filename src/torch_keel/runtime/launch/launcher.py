@@ -72,7 +72,10 @@ class Launcher:
             if any(len(storage.blocks) > 1 for storage in odd):
                 with harmless():
                     pipelines.append(self._pipelines.of(launch.paged_program()))
-        self.build(pipelines)
+        try:
+            self.build(pipelines)
+        except Refusal as refusal:
+            raise Refusal(RuntimeError(f"{routine.name}: {refusal.error}")) from None
         return is_plain
 
     @contextmanager

@@ -49,11 +49,11 @@ class Stream:
         reports = limits.batches * MOST_LAUNCHES * FAULT_BYTES
         most = 1 << max(20, (driver.headroom(driver.heap("host")) // 16).bit_length() - 1)  # of a small heap
         staging, arguments = min(limits.staging_bytes, most), min(limits.argument_bytes, most)
-        self.staging = Ring(driver.allocate(staging + reports, "host"), staging)
+        self.staging = Ring(driver.allocate(staging + reports, "staging"), staging)
         try:
             self.arguments = Ring(driver.allocate(arguments, "window"), arguments)
         except DriverMemoryError:  # the window onto the GPU's memory is small, and other programs share it
-            self.arguments = Ring(driver.allocate(arguments, "host"), arguments)
+            self.arguments = Ring(driver.allocate(arguments, "staging"), arguments)
         cached = driver.allocate_cached(staging)
         # The host must never write to it: its caches could put that back over what the GPU has written since.
         self.downloads = Ring(cached, staging, clear=False) if cached else self.staging

@@ -36,7 +36,8 @@ class Bench:
     def __init__(self, driver: Driver, limits: Limits, backend: Backend) -> None:
         self.target, self._driver, self._limits = limits.target, driver, limits
         self._programs = Programs(limits, backend.emit)
-        self._memory = Ring(driver.allocate(2 * _HALF, "host"), 2 * _HALF)
+        self._staging = Ring(driver.allocate(2 * _HALF, "staging"), 2 * _HALF)
+        self._memory = driver.allocate(2 * _HALF, "device")
         self._commands = driver.commands(2)
 
     def prepare(self, kernel: Kernel, size: int, given: Sequence[int] = (), **options: Any) -> Callable[[int], Outcome]:
@@ -48,7 +49,7 @@ class Bench:
         form = arguments.Form.of(step.arguments, lambda value: value)
         data = form.pack(*arguments.fill(form, (start, start + _HALF), iter(()), (), lambda *_: 0))
         pipeline = self._driver.pipeline(step.program.code, step.program.uses_subgroups)
-        out, source = np.frombuffer(self._memory.bytes, np.uint32).reshape(2, -1)
+        out, source = np.frombuffer(self._staging.bytes, np.uint32).reshape(2, -1)
 
         def run(groups: int) -> Outcome:
             out[:], source[: len(given)] = 0xFFFFFFFF, given
@@ -61,6 +62,8 @@ class Bench:
         commands, driver = self._commands, self._driver
         is_timed = "timestamps" in driver.adapter.features
         commands.begin()
+        commands.copy(self._staging.buffer, 0, self._memory.buffer, 0, 2 * _HALF)
+        commands.barrier()
         commands.bind(pipeline)
         if is_timed:  # after another launch, since some clocks are right only for a submission's first
             arguments.dispatch(commands, self._limits, False, data, None, 0, 1)
@@ -69,6 +72,8 @@ class Bench:
         arguments.dispatch(commands, self._limits, False, data, None, 0, groups)
         if is_timed:
             commands.stamp(1)
+        commands.barrier()
+        commands.copy(self._memory.buffer, 0, self._staging.buffer, 0, _HALF)
         started = time.perf_counter()
         commands.submit()
         if not commands.wait(_PATIENCE):

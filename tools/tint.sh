@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Runs the op tests on WebGPU, and then gives every kernel that they built to Tint, the strictest reader of WGSL.
+# Arguments go to pytest, in place of tests/ops. It needs npm, and keeps Dawn in $KEEL_TOOLS: see debian.sh.
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+dawn=${KEEL_TOOLS:-$HOME/.cache/keel-tools}/dawn
+[ -d "$dawn/node_modules/webgpu" ] || npm install --silent --ignore-scripts --prefix "$dawn" webgpu@0.6.2
+
+kernels=$(mktemp -d)
+trap 'rm -r "$kernels"' EXIT
+cd "$checkout"
+status=0
+KEEL_DRIVER=webgpu python -m pytest -q --wgsl="$kernels" "${@:-tests/ops}" || status=$?
+cd "$dawn"
+node "$checkout/tools/tint.mjs" "$kernels"
+exit $status
