@@ -24,7 +24,7 @@ def read(page):
 
 def recipes():
     sections = [section.split("\n", 1) for section in read(RECIPES).split("\n## ")[1:]]
-    return [pytest.param(code_in(text), id=title) for title, text in sections]
+    return [pytest.param(code_in(text), id=title) for title, text in sections if code_in(text)]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
 def test_a_librarys_recipe_runs(code, tmp_path):
     for name in re.findall(r"^(?:from|import) (\w+)", code, re.MULTILINE):
         assert importlib.util.find_spec(name), f"{name} is missing: pip install '.[libraries]'"
-    python("-c", code, cwd=tmp_path)
+    python("-c", code, cwd=tmp_path, YOLO_OFFLINE="true", YOLO_CONFIG_DIR=str(tmp_path))
 
 
 def test_the_api_page_names_the_public_surface():

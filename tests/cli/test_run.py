@@ -30,6 +30,10 @@ def test_questions_and_libraries_kernels():
     keel("run", SCRIPTS / "questions.py")
 
 
+def test_a_memory_manager_offloads_weights():
+    keel("run", SCRIPTS / "offloading.py", KEEL_MEMORY_LIMIT="256M")  # a budget that other programs do not move
+
+
 def test_replacements_keep_their_attributes():
     python(SCRIPTS / "attributes.py")
 
