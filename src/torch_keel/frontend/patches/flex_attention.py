@@ -31,9 +31,10 @@ def _register(module: ModuleType) -> None:
             return module.flex_attention(*sides, *rest)
 
     module.flex_attention.py_impl(_Key.PrivateUse1)(_kernel("forward"))
-    module.flex_attention.py_impl(_Key.AutocastPrivateUse1)(in_lower_precision)
     module.flex_attention_backward.py_impl(_Key.PrivateUse1)(_kernel("backward"))
-    module.flex_attention_backward.fallthrough(_Key.AutocastPrivateUse1)
+    if _Key.AutocastPrivateUse1 not in module.flex_attention.py_kernels:  # PyTorch 2.16 has its own rule
+        module.flex_attention.py_impl(_Key.AutocastPrivateUse1)(in_lower_precision)
+        module.flex_attention_backward.fallthrough(_Key.AutocastPrivateUse1)
 
 
 def _admit(module: ModuleType) -> None:
