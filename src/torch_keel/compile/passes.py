@@ -12,7 +12,7 @@ from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from torch_keel.bridge import generators, tensors
+from torch_keel.bridge import generators, registry, tensors
 from torch_keel.compile import launches
 from torch_keel.ops.foreach import ON_ONE_TENSOR
 
@@ -101,7 +101,7 @@ def unroll_lists(graph: Graph) -> None:
 def is_known(node: Node) -> bool:
     """Whether it may be run on stand-ins. Other libraries' ops may have effects that a capture would not see."""
     if isinstance(node.target, OpOverload):
-        return node.target.namespace in ("aten", "prims", "keel")
+        return node.target.namespace in ("aten", "prims", "keel") or node.target.name() in registry.LIBRARY_OPS
     is_ours = node.target in (_with_strides, launches.launch)
     return is_ours or getattr(node.target, "__module__", "") in ("_operator", "math", "torch")
 

@@ -35,7 +35,7 @@ def _register() -> None:
     guard.install()
 
     from torch_keel.bridge import registry
-    from torch_keel.frontend import autocast, collectives, dispatcher, fallback, keel, patches
+    from torch_keel.frontend import autocast, bits_and_bytes, collectives, dispatcher, fallback, keel, patches
     from torch_keel.frontend.cuda import inheritance, library_ops
 
     torch._register_device_module(NAME, keel)
@@ -47,6 +47,7 @@ def _register() -> None:
         dispatcher.catch_all(fallback.catch_all_for(layout), f"{layout}PrivateUse1")
     registry.set_fallback(fallback.run_on_cpu)
     autocast.install()
+    bits_and_bytes.install()
     collectives.install()
     patches.install()
     if inheritance.inherited():

@@ -18,12 +18,6 @@ def test_every_float16_and_its_neighbours_round_as_on_the_cpu(dtype):
     assert (got.float().isnan() & want.float().isnan() | (got.view(torch.uint8) == want.view(torch.uint8))).all()
 
 
-def test_products_with_int8():
-    a, b = (torch.randint(-128, 128, (32, 64), dtype=torch.int8) for _ in range(2))
-    same_as_cpu(torch._int_mm, a, b.t())
-    same_as_cpu(torch._weight_int8pack_mm, torch.randn(3, 64), b, torch.rand(32), rtol=1e-4, atol=1e-3)
-
-
 def test_float8_is_joined_indexed_and_looked_up():
     def moved(x, rows):
         found = [torch.cat([x, x], 1), torch.stack([x, x]), x[rows], x.index_select(1, rows), torch.embedding(x, rows)]

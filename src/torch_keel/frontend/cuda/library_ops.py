@@ -21,7 +21,7 @@ from torch_keel.frontend.loading import load_ops
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)  # type: ignore[attr-defined]
 
 
-class _NoPointers(TorchFunctionMode):
+class NoPointers(TorchFunctionMode):
     """Refuses a library's ``data_ptr()``. Keel's pointers are not addresses, and C code that read one would crash."""
 
     def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -36,7 +36,7 @@ def _has_python_kernel_for_cuda(op: OpOverload) -> bool:
 
 
 def _run(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    with _NoPointers():
+    with NoPointers():
         return op.redispatch(_CUDA, *args, **kwargs)
 
 

@@ -10,6 +10,7 @@ AT_IMPORT = (
     "accelerator",
     "autocast_cache",
     "backward",
+    "compiled_generation",
     "compiler",
     "data_parallel",
     "dlpack",

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch_keel import lang as k
+from torch_keel.kernels.gemm.formats import Format
 from torch_keel.kernels.gemm.operands import Matrix
+from torch_keel.kernels.gemm.packed import Packed
 from torch_keel.kernels.gemm.product import product
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
-from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.kernels.general.elementwise import contiguous, elementwise
 from torch_keel.kernels.general.functions import Function
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Sum
@@ -54,6 +56,15 @@ def multiply(
     reduce(plan, Sum(a.element.type), outputs, pair[:: 1 if rows > columns else -1], axes, _times, finish, per_result)
     for output in outputs:
         plan.overwrote(output)
+
+
+def multiply_packed(
+    plan: Plan, out: View, x: View, weights: Format, finish: Function | None = None, extras: Sequence[object] = ()
+) -> View:
+    """out[m, n] = finish(x[m, :] . weights[n, :], *extras)."""
+    left = Matrix.of(contiguous(plan, x), 0, 1, along_depth=True)
+    product(plan, [out], (0, 1), left, Packed(weights), x.shape[1], finish, extras)
+    return out
 
 
 def scaled_sum(total: Value, alpha: Value | None, addend: Value | None, beta: Value | None) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +14,17 @@ from torch_keel.lang import Buffer, Condition, Size, Sizes, Value, Values
 from torch_keel.plans.view import View, merged
 
 
-class Operand(Protocol):
+class Tiled(Protocol):
+    """What it takes to share out a tile."""
+
+    @property
+    def along_depth(self) -> bool: ...  # the direction in which its elements are neighbours
+    @property
+    def width(self) -> int: ...  # how many of them one access may take
+    def at_outer(self, batch: Value, outer: Value, /) -> Any: ...
+
+
+class Operand(Tiled, Protocol):
     """Anything that can say where its element (outer, depth) is.
 
     `at_outer` and `at_depth` each do the index work that depends on one coordinate, so that it is done once, and give
@@ -22,11 +33,6 @@ class Operand(Protocol):
 
     @property
     def buffer(self) -> Buffer: ...
-    @property
-    def along_depth(self) -> bool: ...  # the direction in which its elements are neighbours
-    @property
-    def width(self) -> int: ...  # how many of them one access may take
-    def at_outer(self, batch: Value, outer: Value, /) -> object: ...
     def at_depth(self, depth: Value) -> object: ...
     def locate(self, outer: Any, depth: Any) -> tuple[Size, Condition]: ...
 
@@ -110,14 +116,11 @@ class Result(NamedTuple):
                     output.buffer.store(output.at_outer(batch, row) + output.at_depth(first), values)
 
 
-class Fetcher:
+class Fetcher(abc.ABC):
     """Shares out a tile among a workgroup in runs of `run` elements, neighbouring runs on neighbouring lanes."""
 
-    def __init__(
-        self, operand: Operand, batch: Value, first: Value, count: Size, tile: tuple[int, int], run: int
-    ) -> None:
-        self._operand, self._run = operand, run
-        self._width = min(run, operand.width)
+    def __init__(self, operand: Tiled, batch: Value, first: Value, count: Size, tile: Sequence[int], run: int) -> None:
+        self._run, self._width = run, min(run, operand.width)
         slow, fast = tile if operand.along_depth else tile[::-1]
         lanes = min(fast // run, 32, k.group_size())
         lines, me = k.group_size() // lanes, k.local_id()
@@ -136,12 +139,38 @@ class Fetcher:
 
     def fetch(self, first: Value, end: Value | None) -> list[list[Value]]:
         """Each run's bits, undecoded so that nothing waits for them. Zero from depth `end`, unless that is None."""
-        operand, runs = self._operand, []
-        for (_, depth), outers in zip(self.places, self._outers):
-            words = []
-            for (_, skip), outer in zip(self._steps, outers):
-                at = first + depth + skip
-                offset, mask = operand.locate(outer, operand.at_depth(at))
-                words += operand.buffer.load_words(offset, self._width, mask if end is None else (at < end) & mask)
-            runs.append(words)
-        return runs
+        return [
+            [x for (_, skip), outer in zip(self._steps, outers) for x in self._load(outer, first + depth + skip, end)]
+            for (_, depth), outers in zip(self.places, self._outers)
+        ]
+
+    @abc.abstractmethod
+    def _load(self, outer: Any, at: Value, end: Value | None) -> list[Value]: ...
+
+    @abc.abstractmethod
+    def values(self, fetched: Values) -> list[Value]:
+        """A run's numbers."""
+
+    @abc.abstractmethod
+    def pairs(self, fetched: Values) -> list[Value]:
+        """A run's halves, two in each word."""
+
+
+class Loader(Fetcher):
+    """The fetcher of an operand whose elements are in memory as they are."""
+
+    def __init__(
+        self, operand: Operand, batch: Value, first: Value, count: Size, tile: Sequence[int], run: int
+    ) -> None:
+        super().__init__(operand, batch, first, count, tile, run)
+        self._operand = operand
+
+    def _load(self, outer: object, at: Value, end: Value | None) -> list[Value]:
+        offset, mask = self._operand.locate(outer, self._operand.at_depth(at))
+        return self._operand.buffer.load_words(offset, self._width, mask if end is None else (at < end) & mask)
+
+    def values(self, fetched: Values) -> list[Value]:
+        return k.decode(fetched, self._operand.buffer.element, self._run)
+
+    def pairs(self, fetched: Values) -> list[Value]:
+        return [a | b << 16 for a, b in zip(fetched[::2], fetched[1::2])] if self._width == 1 else list(fetched)

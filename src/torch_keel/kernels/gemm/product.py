@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 
 from torch_keel import lang as k
-from torch_keel.kernels.gemm import tiles
+from torch_keel.kernels.gemm import packed, tiles
 from torch_keel.kernels.gemm.operands import Matrix, Operand, Result
+from torch_keel.kernels.gemm.packed import Packed, Right
 from torch_keel.kernels.gemm.registers import gemm
 from torch_keel.kernels.gemm.schedule import Extent, Tile
 from torch_keel.kernels.gemm.tensor_cores import gemm_on_tensor_cores
@@ -40,7 +41,7 @@ def product(
     outputs: Sequence[View],
     axes: tuple[int, int],
     left: Operand,
-    right: Operand,
+    right: Right,
     depth: int,
     finish: Function | None = None,
     extras: Sequence[object] = (),
@@ -54,7 +55,8 @@ def product(
         return
     views = [*outputs, *(x.expand(shape) for x in extras if isinstance(x, View))]
     batch_axes, row_axes = axes
-    if not Matrix.of(outputs[0], *axes).along_depth:  # stores run along columns, so compute the transpose
+    # Stores run along columns, so where memory does not, compute the transpose.
+    if not isinstance(right, Packed) and not Matrix.of(outputs[0], *axes).along_depth:
         order = [*range(batch_axes), *range(sum(axes), len(shape)), *range(batch_axes, sum(axes))]
         views, left, right, row_axes = [view.permute(order) for view in views], right, left, len(shape) - sum(axes)
     shape = views[0].shape
@@ -67,14 +69,17 @@ def product(
     def build(plan: Plan, choice: Choice) -> None:
         _launch(plan, left, right, result, sizes, *choice)
 
-    kinds = [(type(x).__name__, x.along_depth, int(x.width)) for x in (left, right)]
-    plan.choose((left.buffer.element, kinds), sizes, tiles.ranking(plan.target, left, right), build)
+    if isinstance(left, Matrix) and isinstance(right, Packed) and packed.suits_few(right, sizes):
+        packed.launch_for_few(plan, left, right, result, sizes)
+    else:
+        kinds = [(type(getattr(x, "format", x)).__name__, x.along_depth, int(x.width)) for x in (left, right)]
+        plan.choose((left.buffer.element, kinds), sizes, tiles.ranking(plan.target, left, right), build)
     for output in outputs:
         plan.overwrote(output)
 
 
 def _launch(
-    plan: Plan, left: Operand, right: Operand, result: Result, sizes: Sequence[int], tile: Tile, parts: int
+    plan: Plan, left: Operand, right: Right, result: Result, sizes: Sequence[int], tile: Tile, parts: int
 ) -> None:
     batch, rows, columns, depth = sizes
     chunk = tiles.chunk_of(tile, depth, parts)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch_keel import lang as k
-from torch_keel.kernels.gemm.operands import Fetcher, Operand, Result
+from torch_keel.kernels.gemm.operands import Operand, Result
+from torch_keel.kernels.gemm.packed import Right, fetcher_of
 from torch_keel.kernels.gemm.schedule import Extent, Fetched, Tile, pipeline
-from torch_keel.lang import Size, Values
+from torch_keel.lang import Size, Value, Values
 
 _PAD = 4  # shifts each line of a tile to other banks, and keeps it aligned
 
@@ -16,11 +17,15 @@ def shared_bytes(tile: Tile, type_: k.Type) -> int:
     return tile.stages * tile.depth * (tile.rows + tile.columns + 2 * _PAD) * max(type_.bits, 32) // 8
 
 
-def gemm(left: Operand, right: Operand, result: Result, extent: Extent, *, tile: Tile, ragged: bool) -> None:
+def gemm(left: Operand, right: Right, result: Result, extent: Extent, *, tile: Tile, ragged: bool) -> None:
     batch, part, row, column, start, end = extent.share(tile)
     type_, me = left.buffer.type, k.local_id()
+    sides: list[tuple[Right, Value, Size, int]]
     sides = [(left, row, extent.rows, tile.rows), (right, column, extent.columns, tile.columns)]
-    fetchers = [Fetcher(x, batch, first, count, (size, tile.depth), min(x.width, 4)) for x, first, count, size in sides]
+    fetchers = [
+        fetcher_of(x, left.buffer.element, batch, first, count, (size, tile.depth), min(x.width, 4))
+        for x, first, count, size in sides
+    ]
     lines = [size + _PAD for *_, size in sides]
     tiles = [k.shared(type_, tile.stages * tile.depth * line, 4) for line in lines]
 
@@ -37,7 +42,7 @@ def gemm(left: Operand, right: Operand, result: Result, extent: Extent, *, tile:
         for (operand, *_), fetcher, runs, held, line in zip(sides, fetchers, fetched, tiles, lines):
             with k.when(fetcher.active):
                 for (outer, depth), words in zip(fetcher.places, runs):
-                    values = k.decode(words, operand.buffer.element, min(operand.width, 4))
+                    values = fetcher.values(words)
                     at = (stage * tile.depth + depth) * line + outer
                     if operand.along_depth:
                         for i, value in enumerate(values):

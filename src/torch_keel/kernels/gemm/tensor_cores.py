@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from torch_keel import lang as k
-from torch_keel.kernels.gemm.operands import Fetcher, Operand, Result
+from torch_keel.kernels.gemm.operands import Operand, Result
+from torch_keel.kernels.gemm.packed import Right, fetcher_of
 from torch_keel.kernels.gemm.schedule import Extent, Fetched, Tile, pipeline
 from torch_keel.lang import Size, Value
 
@@ -24,18 +25,21 @@ def _shared_words(tile: Tile, left_along: bool, right_along: bool) -> int:
     return max(tile.stages * stage, subgroups * tile.matrix[0] * (tile.own_columns + _PAD))
 
 
-def shared_bytes(tile: Tile, left: Operand, right: Operand) -> int:
+def shared_bytes(tile: Tile, left: Operand, right: Right) -> int:
     return 4 * _shared_words(tile, left.along_depth, right.along_depth)
 
 
 def gemm_on_tensor_cores(
-    left: Operand, right: Operand, result: Result, extent: Extent, *, tile: Tile, ragged: bool
+    left: Operand, right: Right, result: Result, extent: Extent, *, tile: Tile, ragged: bool
 ) -> None:
     assert tile.matrix
     shape, element = tile.matrix, left.buffer.element
     batch, part, row, column, start, end = extent.share(tile)
+    sides: list[tuple[Right, Value, Size, int]]
     sides = [(left, row, extent.rows, tile.rows), (right, column, extent.columns, tile.columns)]
-    fetchers = [Fetcher(x, batch, first, count, (size, tile.depth), _RUN) for x, first, count, size in sides]
+    fetchers = [
+        fetcher_of(x, element, batch, first, count, (size, tile.depth), _RUN) for x, first, count, size in sides
+    ]
     lines, sizes = zip(*(_words(size, tile.depth, x.along_depth) for x, *_, size in sides))
     held = k.shared(k.u32, _shared_words(tile, left.along_depth, right.along_depth), 4)
 
@@ -52,8 +56,7 @@ def gemm_on_tensor_cores(
         for side, (fetcher, runs) in enumerate(zip(fetchers, fetched)):
             with k.when(fetcher.active):
                 for at, words in zip(fetcher.places, runs):
-                    pairs = [a | b << 16 for a, b in zip(words[::2], words[1::2])] if len(words) == _RUN else words
-                    held.store(place(side, stage, *at), pairs)
+                    held.store(place(side, stage, *at), fetcher.pairs(words))
 
     def multiply(stage: Size) -> None:
         total = [list(partial) for partial in sums.value]

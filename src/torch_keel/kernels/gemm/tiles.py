@@ -6,7 +6,9 @@ import functools
 
 from torch_keel import lang as k
 from torch_keel.kernels.gemm import registers, tensor_cores
+from torch_keel.kernels.gemm.formats import TABLE_BYTES
 from torch_keel.kernels.gemm.operands import Matrix, Operand
+from torch_keel.kernels.gemm.packed import Packed, Right
 from torch_keel.kernels.gemm.schedule import Tile
 from torch_keel.kernels.general.coordinates import ceil_div
 from torch_keel.plans.plan import Choice, Ranking
@@ -70,16 +72,18 @@ def _in_registers(target: k.Target, type_: k.Type, gathers: bool) -> dict[Tile, 
     return {t: s for t, s in _IN_REGISTERS.items() if not gathers or 3 * t.own_rows * t.own_columns <= target.registers}
 
 
-def _fitting(target: k.Target, left: Operand, right: Operand) -> dict[Tile, float]:
+def _fitting(target: k.Target, left: Operand, right: Right) -> dict[Tile, float]:
     type_ = left.buffer.element.type
+    room = target.shared_memory - TABLE_BYTES * isinstance(right, Packed)
     if uses_tensor_cores(target, left.buffer.element):
         shape = target.matrix_shapes[0]
         tiles = {tile._replace(matrix=shape): _TENSOR_CORE_GAIN * speed for tile, speed in _ON_TENSOR_CORES.items()}
         tiles = {t: s for t, s in tiles.items() if t.own_rows * t.own_columns <= _MOST_MATRICES * shape[0] * shape[1]}
-        tiles = {t: s for t, s in tiles.items() if tensor_cores.shared_bytes(t, left, right) <= target.shared_memory}
+        tiles = {t: s for t, s in tiles.items() if tensor_cores.shared_bytes(t, left, right) <= room}
     else:
-        tiles = _in_registers(target, type_, not all(isinstance(x, Matrix) and x.width > 1 for x in (left, right)))
-        tiles = {t: s for t, s in tiles.items() if registers.shared_bytes(t, type_) <= target.shared_memory}
+        gathers = not all(isinstance(x, Matrix | Packed) and x.width > 1 for x in (left, right))
+        tiles = _in_registers(target, type_, gathers)
+        tiles = {t: s for t, s in tiles.items() if registers.shared_bytes(t, type_) <= room}
     return {tile: speed for tile, speed in tiles.items() if tile.size(target) <= target.max_invocations}
 
 
@@ -88,7 +92,7 @@ def chunk_of(tile: Tile, depth: int, parts: int) -> int:
     return ceil_div(ceil_div(max(depth, 1), parts), tile.depth) * tile.depth
 
 
-def ranking(target: k.Target, left: Operand, right: Operand) -> Ranking[Choice]:
+def ranking(target: k.Target, left: Operand, right: Right) -> Ranking[Choice]:
     return functools.partial(_ranked, target, tuple(_fitting(target, left, right).items()))
 
 

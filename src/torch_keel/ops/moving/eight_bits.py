@@ -1,8 +1,10 @@
-"""Weights kept in a byte each: conversions to and from float8, and products with int8."""
+"""Weights kept in a byte each: conversions to and from float8."""
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +13,6 @@ from torch import Tensor
 from torch_keel import lang as k
 from torch_keel.bridge import overlap
 from torch_keel.bridge.planning import operation
-from torch_keel.bridge.registry import direct
 from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
@@ -96,16 +97,7 @@ def convert(target: Tensor, source: Tensor) -> None:
     _conversion(*views, source.dtype, target.dtype)
 
 
-@direct("_int_mm")
-def product_of_int8(a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype not in (torch.int8, torch.uint8) or b.dtype != torch.int8:
-        raise RuntimeError(f"_int_mm: expected int8 matrices, but got {a.dtype} and {b.dtype}")
-    return torch.mm(a.int(), b.int())
-
-
-@direct("_weight_int8pack_mm")
-def product_with_int8(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-    if not x.is_floating_point() or weight.dtype != torch.int8:
-        raise RuntimeError(f"_weight_int8pack_mm: expected floats and int8, but got {x.dtype} and {weight.dtype}")
-    # Before they are scaled, the sums would overflow float16.
-    return (torch.mm(x.float(), weight.float().t()) * scales).to(x.dtype)
+@functools.cache
+def meaning_of(dtype: torch.dtype) -> Callable[[k.Value], k.Value]:
+    """What gives the value of a float8 dtype's byte, in a kernel."""
+    return functools.partial(_decoded, form=_Format.of(dtype))

@@ -1,0 +1,1 @@
+"""Products with weights that are kept in four or eight bits."""
