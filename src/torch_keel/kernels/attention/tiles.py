@@ -7,7 +7,7 @@ from torch_keel.kernels.attention.engine import Job, Tile
 from torch_keel.kernels.attention.few_rows import FewRows, run_of
 from torch_keel.kernels.attention.registers import Registers
 from torch_keel.kernels.attention.tensor_cores import TensorCores
-from torch_keel.kernels.gemm.tiles import uses_tensor_cores
+from torch_keel.kernels.gemm.tiles import has_few_registers, uses_tensor_cores
 from torch_keel.kernels.general.coordinates import ceil_div, power_of_two
 
 _IN_REGISTERS = [
@@ -26,6 +26,7 @@ _ON_TENSOR_CORES = [(1, 64, True), (2, 32, True), (1, 64, False), (1, 32, True),
 _SUBGROUPS = 4
 _FEW_ROWS = 8
 _EMULATED_REGISTERS = 256  # it has no limit, but compiling takes long
+_MATRIX_COPIES = 16  # registers that the compilers of devices with few were found to take beyond the engine's count
 _NOTES = 24  # bytes of shared memory for each streamed query
 
 
@@ -49,6 +50,7 @@ def _on_tensor_cores(target: k.Target) -> list[Tile]:
 
 def _fits(target: k.Target, job: Job, tile: Tile, owns_keys: bool) -> bool:
     shared, registers, _ = tile.engine.needs(tile, job, target)
+    registers += _MATRIX_COPIES * (tile.engine is TensorCores and has_few_registers(target))
     return (
         shared + owns_keys * _NOTES * tile.columns <= target.shared_memory
         and registers <= (_EMULATED_REGISTERS if target.emulated else target.registers)

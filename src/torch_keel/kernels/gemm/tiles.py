@@ -47,7 +47,15 @@ _ON_TENSOR_CORES = {
     Tile(128, 32, 32, 32, 32, 2): 0.45,
     Tile(32, 32, 32, 16, 16, 2): 0.25,
 }
+# With few registers, a subgroup spills if it has more than 16 x 16 sums. These speeds are estimates too.
+_ON_TENSOR_CORES_IN_FEW_REGISTERS = {
+    Tile(64, 128, 32, 16, 16, 2): 0.5,
+    Tile(64, 64, 32, 16, 16, 2): 0.45,
+    Tile(128, 32, 32, 16, 16, 2): 0.4,
+    Tile(32, 32, 32, 16, 16, 2): 0.25,
+}
 _MOST_MATRICES = 16  # of sums, in one subgroup's registers
+_BESIDE_SUMS = 64  # registers, for operands on their way and their addresses
 _TENSOR_CORE_GAIN = 7
 _STARTING_DEPTH = 48  # a tile's first fetch and its epilogue cost about as much as this much depth
 _PARTIAL_SUM = 0.4  # writing and reading one, in multiplications on one core
@@ -61,13 +69,26 @@ def uses_tensor_cores(target: k.Target, element: k.Element) -> bool:
     return feature in target.features and not target.emulated
 
 
+def has_few_registers(target: k.Target) -> bool:
+    return target.registers < _ENOUGH_REGISTERS
+
+
+def _on_tensor_cores(target: k.Target) -> dict[Tile, float]:
+    shape = target.matrix_shapes[0]
+    most = min(_MOST_MATRICES * shape[0] * shape[1], (target.registers - _BESIDE_SUMS) * target.subgroup_size)
+    tiles = _ON_TENSOR_CORES_IN_FEW_REGISTERS if has_few_registers(target) else _ON_TENSOR_CORES
+    return {
+        t._replace(matrix=shape): _TENSOR_CORE_GAIN * s for t, s in tiles.items() if t.own_rows * t.own_columns <= most
+    }
+
+
 def _in_registers(target: k.Target, type_: k.Type, gathers: bool) -> dict[Tile, float]:
     """Gathering an operand takes many addresses and masks, and they need registers beside the sums."""
     if type_.bits > 32:
         return _LARGE_NUMBERS
     if target.emulated:
         return _EMULATED
-    if target.registers < _ENOUGH_REGISTERS:
+    if has_few_registers(target):
         return {t._replace(depth=t.depth // 2) if gathers else t: s for t, s in _IN_FEW_REGISTERS.items()}
     return {t: s for t, s in _IN_REGISTERS.items() if not gathers or 3 * t.own_rows * t.own_columns <= target.registers}
 
@@ -76,9 +97,7 @@ def _fitting(target: k.Target, left: Operand, right: Right) -> dict[Tile, float]
     type_ = left.buffer.element.type
     room = target.shared_memory - TABLE_BYTES * isinstance(right, Packed)
     if uses_tensor_cores(target, left.buffer.element):
-        shape = target.matrix_shapes[0]
-        tiles = {tile._replace(matrix=shape): _TENSOR_CORE_GAIN * speed for tile, speed in _ON_TENSOR_CORES.items()}
-        tiles = {t: s for t, s in tiles.items() if t.own_rows * t.own_columns <= _MOST_MATRICES * shape[0] * shape[1]}
+        tiles = _on_tensor_cores(target)
         tiles = {t: s for t, s in tiles.items() if tensor_cores.shared_bytes(t, left, right) <= room}
     else:
         gathers = not all(isinstance(x, Matrix | Packed) and x.width > 1 for x in (left, right))
