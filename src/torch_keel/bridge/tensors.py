@@ -19,6 +19,7 @@ NAME = torch._C._get_privateuse1_backend_name()
 
 errors.out_of_memory = torch.OutOfMemoryError
 PLAIN = frozenset((Tensor, torch.nn.Parameter))
+METADATA_OPS = ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to")
 _construct: Any = torch._C._construct_storage_from_data_pointer
 _in_inference_mode = torch.is_inference_mode_enabled
 _templates: dict[tuple[int, torch.dtype, bool], Tensor] = {}

@@ -5,8 +5,8 @@ import threading
 import torch
 
 from torch_keel import ops
-from torch_keel.bridge import registry
-from torch_keel.frontend import dispatcher, shutdown, signals
+from torch_keel.bridge import registry, tensors
+from torch_keel.frontend import dispatcher, native_views, shutdown, signals
 from torch_keel.runtime import shelter
 
 _lock = threading.RLock()
@@ -32,5 +32,6 @@ def _load() -> None:
             dispatcher.implement(registry.AUTOGRAD_OPS, "AutogradPrivateUse1")
             for layout, kernels in registry.LAYOUT_OPS.items():
                 dispatcher.implement(kernels, f"{layout}PrivateUse1")
+            native_views.install(tensors.METADATA_OPS)
             shutdown.install()
             _loaded = True

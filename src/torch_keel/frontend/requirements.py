@@ -56,9 +56,13 @@ def _has(path: str) -> bool:
     return True
 
 
+def release() -> tuple[int, ...]:
+    return tuple(int(part) for part in str(torch.__version__).split(".")[:2])
+
+
 def check() -> None:
     version = str(torch.__version__)
-    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST:
+    if release() < OLDEST:
         raise ImportError(
             f"Keel needs PyTorch {OLDEST[0]}.{OLDEST[1]} or later, and this is {version}. "
             "Run: pip install --upgrade torch"

@@ -22,7 +22,7 @@ from torch_keel.runtime.storage.storage import Storage
 
 _is_deterministic = torch._C._get_deterministic_algorithms
 
-for _name in ("view", "as_strided", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"):
+for _name in tensors.METADATA_OPS:
     registry.register(_name, tensors.cpu_kernel(_name))
 
 
