@@ -10,8 +10,8 @@ from torch import Tensor
 
 from torch_keel import lang as k
 from torch_keel.bridge import keys, tensors
-from torch_keel.bridge.calling import Finisher, Given, Key, New, write_finisher
 from torch_keel.bridge.dtypes import DTYPES, element_of
+from torch_keel.bridge.finisher import Finisher, Given, Key, New, write_finisher
 from torch_keel.bridge.maker import maker
 from torch_keel.lang import symbols
 from torch_keel.plans.plan import Plan

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch_keel.bridge import keys
 from torch_keel.bridge.building import Built, Request, build
-from torch_keel.bridge.calling import Entry, Key
 from torch_keel.bridge.checks import may_vary
+from torch_keel.bridge.finisher import Entry, Key
 from torch_keel.bridge.retention import Retention
 from torch_keel.bridge.templates import Family
 from torch_keel.runtime import shelter

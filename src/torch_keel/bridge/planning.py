@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,10 +13,12 @@ from torch_keel import lang as k
 from torch_keel.bridge import keys, overlap, registry, tensors
 from torch_keel.bridge.building import Request
 from torch_keel.bridge.cache import Cache
-from torch_keel.bridge.calling import Key, Reader, write_reader
+from torch_keel.bridge.finisher import Key
+from torch_keel.bridge.reader import Lookup, write_reader
 from torch_keel.runtime import devices
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
+_MOST_READERS, _MOST_TRIES = 12, 240  # for one op. Trying fails for a long list, and takes longer than a scan
 
 
 def planned(
@@ -47,18 +50,11 @@ def operation(
     An op whose name ends in an underscore writes its first argument; see `overlap.untangled` for `in_step`.
     If the planner raises UnsupportedError, an ATen op of that name falls back to the CPU.
     """
-    op = _Operation(planner, name, late, state, in_step)
-    readers, first_of_its_kind = op.readers, op.first_of_its_kind
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        kinds = (*map(type, args), *kwargs, *map(type, kwargs.values())) if kwargs else (*map(type, args),)
-        return (readers.get(kinds) or first_of_its_kind(kinds, args, kwargs))(args, kwargs)
-
-    return call
+    return _Operation(planner, name, late, state, in_step).call
 
 
 class _Operation:
-    """Reads one op's calls. It has a generated reader for each combination of its arguments' types."""
+    """Reads one op's calls. `call` goes to a chain of generated readers, one for each set of arguments' types."""
 
     def __init__(
         self,
@@ -75,14 +71,20 @@ class _Operation:
         self._in_place = self._label.endswith("_")
         self._context: list[Callable[[], object]] = [keys.captures.__len__, torch.get_default_dtype]
         self._context += [state] if state else []
-        self.readers: dict[Key, Reader] = {}
         self._cache = Cache(self._read)
+        self._readers_left = _MOST_TRIES
+        self.call = partial(self._unmatched)
 
-    def first_of_its_kind(self, kinds: Key, args: Sequence[Any], kwargs: dict[str, Any]) -> Reader:
-        given: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
-        known = self._cache.entries, self._cache.from_template
-        self.readers[kinds] = write_reader(given, self._late, self._context, *known, self._in_place, self._read)
-        return self._read
+    @registry.untraced
+    def _unmatched(self, *args: Any, **kwargs: Any) -> Any:
+        if self._readers_left > 0:
+            known = self._cache.entries, self._cache.from_template
+            lookup = Lookup(self._late, self._context, self._in_place, *known, self._read)
+            reader = write_reader(args, kwargs, lookup, self.call.func)
+            self._readers_left -= _MOST_TRIES // _MOST_READERS if reader else 1
+            if reader:  # the dispatcher keeps the object that it was given, so that is made to call another function
+                self.call.__setstate__((reader, (), None, None))  # type: ignore[attr-defined]
+        return self._read(args, kwargs)
 
     def scan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Key, keys.Scan, int]:
         """The key, what changes from run to run, and the device's index."""

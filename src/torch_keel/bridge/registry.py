@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo import eval_frame
 from torch._ops import OpOverload
 
 from torch_keel.lang import UnsupportedError
@@ -35,6 +36,14 @@ fallback: Callable[..., Any] = _no_fallback
 def set_fallback(function: Callable[..., Any]) -> None:
     global fallback
     fallback = function
+
+
+def untraced(kernel: Kernel) -> Kernel:
+    """At a graph break, Dynamo would try to compile a kernel's own Python, and all that it calls."""
+    if hasattr(kernel, "__code__"):
+        skip = eval_frame._FrameAction.SKIP
+        eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def find(name: str) -> OpOverload | None:

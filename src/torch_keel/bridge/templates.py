@@ -10,7 +10,7 @@ from typing import Any
 
 from torch_keel.bridge import keys
 from torch_keel.bridge.building import Built, Request, build_symbolic, described
-from torch_keel.bridge.calling import Entry, Key
+from torch_keel.bridge.finisher import Entry, Key
 from torch_keel.bridge.retention import Retention
 from torch_keel.lang.symbols import GUARDS, SizesOf
 from torch_keel.runtime.device import Device

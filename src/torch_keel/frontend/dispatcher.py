@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
+
+from torch_keel.bridge.registry import untraced
 
 # A Library takes its kernels away when it is collected.
 libraries: list[torch.library.Library] = []
@@ -14,14 +15,6 @@ libraries: list[torch.library.Library] = []
 def _library(namespace: str) -> torch.library.Library:
     libraries.append(torch.library.Library(namespace, "IMPL"))
     return libraries[-1]
-
-
-def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """At a graph break, Dynamo would try to compile a kernel's own Python, and all that it calls."""
-    if hasattr(kernel, "__code__"):
-        skip = eval_frame._FrameAction.SKIP
-        eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    return kernel
 
 
 def implement(

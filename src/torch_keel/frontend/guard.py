@@ -13,6 +13,7 @@ import ctypes
 import itertools
 import operator
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -25,7 +26,7 @@ _NONE_PENDING = bytes(_Exception())
 _fetch = ctypes.PYFUNCTYPE(None)(("PyErr_Fetch", ctypes.pythonapi))
 _restore = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctypes.pythonapi))
 
-_set_aside: dict[bytes, int] = {}  # each fetched exception, and the thread that it belongs to
+_set_aside: defaultdict[bytes, int] = defaultdict(threading.get_ident)  # each fetched exception, and whose it is
 _answers: list[object] = []  # holds one from the look-up to the call
 
 
@@ -33,15 +34,15 @@ def _look_up_without_bytecode() -> Callable[[object], object]:
     """Each call does the following.
 
     PyErr_Fetch(slots)
-    _set_aside[bytes(slots)] = get_ident()
+    _set_aside[bytes(slots)]
     _answers.append(PrivateUse1)
     return _answers.pop
     """
     slots = _Exception()
-    addresses = [ctypes.byref(slots, i * ctypes.sizeof(ctypes.c_void_p)) for i in range(3)]
+    addresses = tuple(ctypes.byref(slots, i * ctypes.sizeof(ctypes.c_void_p)) for i in range(3))
     steps = zip(
-        iter(partial(_fetch, *addresses), 0),
-        map(_set_aside.__setitem__, iter(memoryview(slots).tobytes, None), iter(threading.get_ident, None)),
+        itertools.starmap(_fetch, itertools.repeat(addresses)),
+        map(_set_aside.__getitem__, itertools.starmap(memoryview(slots).tobytes, itertools.repeat(()))),
         map(_answers.append, itertools.repeat(torch._C._autograd.DeviceType.PrivateUse1)),
         itertools.repeat(partial(_answers.pop)),  # pybind takes a bare built-in for its own, absent, method
     )

@@ -13,7 +13,7 @@ _lock = threading.RLock()
 _watches_signals = _loaded = False
 
 
-@dispatcher.untraced
+@registry.untraced
 def load_ops() -> None:
     """No tensor can be made on the device without a kernel, so none exists before this has run."""
     if not _loaded:

@@ -40,7 +40,7 @@ class Backlog:
         return True
 
     def _hurry(self, left: int) -> int:
-        """Takes frees and shortcuts, nearly all of a warm program's calls, up to the first that is neither."""
+        """Takes the calls that need no care, which are nearly all of a warm program's, up to the first that does."""
         connection, calls = self._supervisor.unwatched, self.calls
         if connection is None:
             return left
@@ -52,15 +52,18 @@ class Backlog:
                     calls.popleft()
                     if storage := end(call):
                         free(storage)
-                elif type(call) is Run and (routine := call.routine).generation == generation:
-                    if not (routine.shortcut and routine.shortcut(call)):
+                elif type(call) is Run:
+                    routine = call.routine
+                    if not (routine.generation == generation and routine.shortcut and routine.shortcut(call)):
                         break
+                    calls.popleft()
+                elif connection.perform_at_once(call):
                     calls.popleft()
                 else:
                     break
                 left -= 1
         except DriverError as error:  # the call stays, and fails in its turn if its operands are lost
-            assert isinstance(call, Run)
+            assert not isinstance(call, Lease)
             self._supervisor.lose(name_of(call), error)
         return left
 

@@ -28,7 +28,7 @@ class Write(NamedTuple):
 
     storage: Storage
     offset: int
-    data: bytearray
+    data: bytes | bytearray
 
 
 class Resize(NamedTuple):

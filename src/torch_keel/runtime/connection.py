@@ -48,6 +48,12 @@ class Connection:
         else:
             self._resize(call)
 
+    def perform_at_once(self, call: object) -> bool:
+        """False, having done nothing, unless the call is a small one for which all is at hand."""
+        if type(call) is Place:
+            return self.allocator.place_at_once(call.storage)
+        return type(call) is Write and transfers.upload_at_once(self.stream, *call)
+
     def run(self, run: Run) -> None:
         """By the quickest way that is open: a shortcut, a replay, or the launcher."""
         routine, launcher = run.routine, self.launcher

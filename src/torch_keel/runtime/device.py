@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+
 from torch_keel.drivers.adapter import Adapter
 from torch_keel.drivers.interface import Backend
 from torch_keel.drivers.limits import Limits
@@ -88,13 +90,10 @@ class Device:
         self.gate.perform(Resize(storage, nbytes))
 
     def upload(self, storage: Storage, offset: int, address: int, nbytes: int) -> None:
-        if not nbytes:
-            return
-        if (
-            nbytes <= _SMALL_UPLOAD
-            or settings.recover
-            or (nbytes <= _MOST_KEPT and self._supervisor.pipelines.are_busy)
-        ):
+        if nbytes <= _SMALL_UPLOAD:
+            if nbytes:
+                self.gate.post(Write(storage, offset, ctypes.string_at(address, nbytes)), nbytes, nbytes * COPY_RATE)
+        elif settings.recover or (nbytes <= _MOST_KEPT and self._supervisor.pipelines.are_busy):
             call = Write(storage, offset, bytearray(nbytes))
             transfers.move(Range.of(*call).address, address, nbytes)
             self.gate.post(call, nbytes, nbytes * COPY_RATE)

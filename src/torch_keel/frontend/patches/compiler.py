@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from torch_keel import frontend
-from torch_keel.frontend import NAME, api, dispatcher, loading
+from torch_keel.bridge import registry
+from torch_keel.frontend import NAME, api, loading
 from torch_keel.frontend.api.selection import DeviceProperties
 from torch_keel.frontend.import_hook import when_imported
 from torch_keel.frontend.patches.generator import Generator
@@ -110,7 +111,7 @@ def _register(dynamo: ModuleType) -> None:
     for name in _NOT_TRACED:
         dynamo.trace_rules.add(f"torch_keel.{name}")
     for name in api.__all__:  # nor may it compile the parts of Python's library that these call
-        dispatcher.untraced(getattr(api, name))
+        registry.untraced(getattr(api, name))
     dynamo.utils.common_constant_types.add(DeviceProperties)
     answer_while_tracing(dynamo, [f"torch.{NAME}.{name}" for name in QUESTIONS])
     dynamo.variables.torch.constant_fold_functions_need_guards[torch.get_device_module(NAME).current_device] = None

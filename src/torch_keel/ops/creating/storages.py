@@ -40,6 +40,13 @@ def _recipe(shape: Any, strides: Any, memory_format: Any, dtype: torch.dtype, in
     return tensors.span(shape, strides) * dtype.itemsize, *maker(devices.get(index), dtype, shape, strides)
 
 
+def new_tensor(shape: Any, strides: Any, memory_format: Any, dtype: torch.dtype, index: int) -> tuple[Tensor, Storage]:
+    nbytes, make, axes = _recipe(shape, strides, memory_format, dtype, index)
+    tensor = make(storage := Storage(index, nbytes), axes)
+    devices.get(index).place(storage)
+    return tensor, storage
+
+
 @direct("empty_strided", "empty.memory_format")
 def empty(
     shape: Any,
@@ -52,10 +59,8 @@ def empty(
     memory_format: Any = None,
 ) -> Tensor:
     check_options(layout, pin_memory)
-    index, strides = tensors.index_of(device), None if strides is None else tuple(strides)
-    nbytes, make, axes = _recipe(tuple(shape), strides, memory_format, dtype or torch.get_default_dtype(), index)
-    tensor = make(storage := Storage(index, nbytes), axes)
-    devices.get(index).place(storage)
+    strides, dtype = None if strides is None else tuple(strides), dtype or torch.get_default_dtype()
+    tensor, _ = new_tensor(tuple(shape), strides, memory_format, dtype, tensors.index_of(device))
     if _is_deterministic():
         _fill_new_memory(tensor, 0)
     return tensor

@@ -17,7 +17,7 @@ from torch_keel.bridge.layouts import layout_of, preserved_strides
 from torch_keel.bridge.planning import operation
 from torch_keel.bridge.registry import direct
 from torch_keel.kernels.general import elementwise as kernels
-from torch_keel.ops.creating.storages import check_options
+from torch_keel.ops.creating.storages import check_options, new_tensor
 from torch_keel.ops.moving import eight_bits
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
@@ -27,6 +27,8 @@ _FORMATS = {
     for name, code in {"bool": "?", "int32": "i", "int64": "q", "float32": "f", "float64": "d"}.items()
 }
 _COMPUTED = frozenset(DTYPES.values())
+# From complex to real is left to `copy_`, which gives PyTorch's warning.
+_CASTS = {(a, b) for a in _COMPUTED for b in (*_COMPUTED, None) if not a.is_complex or b is None or b.is_complex}
 _BETWEEN_DEVICES = 2**26  # bytes at a time
 
 
@@ -67,7 +69,7 @@ def _blank(like: Tensor, device: torch.device, dtype: Any = None, memory_format:
     plain = memory_format is None and like.is_contiguous()
     strides = like.stride() if plain else preserved_strides(layout_of(like), memory_format)
     if device.type == tensors.NAME:
-        return tensors.empty(like.shape, strides, dtype or like.dtype, tensors.index_of(device))
+        return new_tensor(like.shape, tuple(strides), None, dtype or like.dtype, tensors.index_of(device))[0]
     return torch.empty_strided(like.shape, strides, dtype=dtype or like.dtype, device=device)
 
 
@@ -160,14 +162,17 @@ def to_copy(
 ) -> Tensor:
     if not isinstance(source, Tensor):
         source = as_tensor(source)
-    here = source.device
-    if device is None or device == here:
-        computed = source.dtype in _COMPUTED and (dtype is None or dtype in _COMPUTED)
-        if computed and not (pin_memory or source.is_conj() or source.is_neg()):
-            if not (source.dtype.is_complex and dtype and not dtype.is_complex):  # copy_ gives PyTorch's warning
-                return _clone(source, dtype, memory_format)  # type: ignore[no-any-return]
+    given = source.dtype
+    if (given, dtype) in _CASTS and not (pin_memory or source.is_conj() or source.is_neg()):
+        if device is None or device == source.device:
+            return _clone(source, dtype, memory_format)  # type: ignore[no-any-return]
+        is_same = (dtype or given) is given and memory_format is None and source.layout is torch.strided
+        if is_same and source.is_cpu and layout in (None, torch.strided) and source.is_contiguous():
+            target, storage = new_tensor(source.shape, source.stride(), None, given, tensors.index_of(device))
+            tensors.device_of(storage).upload(storage, 0, source.data_ptr(), storage.nbytes)
+            return target
     check_options(layout if source.layout == torch.strided else source.layout, False)
-    target = _blank(source, device or here, dtype, memory_format)
+    target = _blank(source, device or source.device, dtype, memory_format)
     if target.is_meta or source.is_complex():
         return target.copy_(source)
     copy_from(source, target)

@@ -113,14 +113,18 @@ class Allocator:
         block.counted = size
         return block
 
+    def place_at_once(self, storage: Storage) -> bool:
+        if block := self.reuse(request_for(storage.nbytes)):
+            occupy(storage, block)
+            self.count(block.counted, 0)
+        return block is not None
+
     def place(self, storage: Storage, busy: Sequence[Storage] = ()) -> None:
         """Gives a storage memory, moving others if need be; the `busy` ones last."""
-        request = request_for(storage.nbytes)
-        if block := self.reuse(request):
-            occupy(storage, block)
-        else:
-            self._place_afresh(storage, request[0], busy)
-        self.count(request[0], 0)
+        if self.place_at_once(storage):
+            return
+        self._place_afresh(storage, size := block_size(storage.nbytes), busy)
+        self.count(size, 0)
         if self._checked:
             for block in storage.blocks:
                 self._stream.fill(storage, block, _NAN_BITS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ def block_size(nbytes: int) -> int:
     return -(-nbytes // GRAIN) * GRAIN or GRAIN
 
 
+@functools.lru_cache(maxsize=4096)
 def request_for(nbytes: int) -> Request:
     size = block_size(nbytes)
     return size, size_class(size)

@@ -14,7 +14,12 @@ from torch_keel.runtime.storage.storage import Storage
 
 
 def conflicts(reads: Iterable[Storage], writes: Iterable[Storage], epoch: int) -> list[bool]:
-    return [each.written >= epoch for each in reads] + [each.used >= epoch for each in writes]
+    found = []  # by loops, since a comprehension is a call before Python 3.12
+    for storage in reads:
+        found.append(storage.written >= epoch)
+    for storage in writes:
+        found.append(storage.used >= epoch)
+    return found
 
 
 def stamp(reads: Iterable[Storage], writes: Iterable[Storage], epoch: int) -> None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
+
+import numpy as np
 
 from torch_keel.drivers.interface import Handle
 from torch_keel.runtime.storage.storage import Storage
@@ -34,8 +37,8 @@ class Range(NamedTuple):
     nbytes: int
 
     @staticmethod
-    def of(storage: Storage, offset: int, data: bytearray) -> Range:
-        return Range(storage, offset, ctypes.addressof(ctypes.c_char.from_buffer(data)) if data else 0, len(data))
+    def of(storage: Storage, offset: int, data: bytes | bytearray) -> Range:
+        return Range(storage, offset, np.frombuffer(data, np.uint8).ctypes.data, len(data))
 
 
 def move(target: int, source: int, size: int) -> None:
@@ -59,16 +62,36 @@ def _pieces(stream: Stream, ranges: Iterable[Range]) -> Iterator[tuple[Storage, 
             address += size
 
 
+@functools.lru_cache(maxsize=256)
+def _effects_of_upload(nbytes: int) -> Effects:
+    return Effects("copy_", (), (0,), {0: nbytes})
+
+
+def _from_ring(stream: Stream, at: int, storage: Storage, buffer: Handle, start: int, size: int) -> None:
+    stream.barriers.before_copy((), (storage,))
+    stream.batch.commands.copy(stream.staging.buffer, at, buffer, start, size)
+    stream.recorded(size * COPY_RATE)
+
+
 def upload(stream: Stream, what: Range) -> None:
     """The host's bytes are taken before this returns."""
     ring = stream.staging
-    stream.batch.log.append(Other(Effects("copy_", (), (0,), {0: what.nbytes}), (what.storage,)))
+    stream.batch.log.append(Other(_effects_of_upload(what.nbytes), (what.storage,)))
     for storage, buffer, start, address, size in _pieces(stream, [what]):
         at = stream.take(ring, size)
         move(ring.mapped + at, address, size)
-        stream.barriers.before_copy((), (storage,))
-        stream.batch.commands.copy(ring.buffer, at, buffer, start, size)
-        stream.recorded(size * COPY_RATE)
+        _from_ring(stream, at, storage, buffer, start, size)
+
+
+def upload_at_once(stream: Stream, storage: Storage, offset: int, data: bytes | bytearray) -> bool:
+    """For a few bytes, to a storage in one piece, with room in the ring. Otherwise False, having done nothing."""
+    ring, size = stream.staging, len(data)
+    if storage.address is None or size > ring.size // _PIECES or (at := ring.take(size)) is None:
+        return False
+    ring.bytes[at : at + size], block = data, storage.blocks[0]
+    stream.batch.log.append(Other(_effects_of_upload(size), (storage,)))
+    _from_ring(stream, at, storage, block.slab.buffer, block.offset + offset, size)
+    return True
 
 
 def between(stream: Stream, source: Storage, target: Storage, nbytes: int) -> None:
