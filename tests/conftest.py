@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -34,6 +35,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:Keel is using a software driver")
     os.environ["KEEL_FALLBACK"] = "error"  # for child processes too
+    if "KEEL_CACHE_DIR" not in os.environ:  # so that every kernel is traced, and the user's own cache is left alone
+        folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        os.environ["KEEL_CACHE_DIR"] = folder.name
+        config.add_cleanup(folder.cleanup)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     settings.set("fallback", "error")
     settings.set("autotune", False)

@@ -108,3 +108,35 @@ def test_a_bad_variable_names_the_valid_values(monkeypatch, name, valid):
     monkeypatch.setenv(f"KEEL_{name.upper()}", "maybe")
     with pytest.raises(ValueError, match=f"KEEL_{name.upper()}.*{valid}"):
         getattr(Settings(), name)
+
+
+def test_a_killed_program_keeps_its_kernels_and_pipelines(tmp_path):
+    source = """
+        import os, time
+        from torch_keel.plans import programs
+        from torch_keel.runtime import disk_cache
+
+        traced, trace, disk_cache._SAVE_AFTER = [], programs.trace_kernel, 0
+        programs.trace_kernel = lambda *args: traced.append(args) or trace(*args)
+        x = torch.arange(12.0).view(3, 4)
+        y = x.to("keel")
+        torch.testing.assert_close((y.sin() @ y.T).softmax(0).cpu(), (x.sin() @ x.T).softmax(0))
+        while not any(name.startswith("pipelines") for name in os.listdir(os.environ["KEEL_CACHE_DIR"])):
+            time.sleep(0.01)
+        print("traced", bool(traced), flush=True)
+        os._exit(0)
+    """
+    assert "traced True" in run(source, KEEL_CACHE_DIR=str(tmp_path))
+    assert "traced False" in run(source, KEEL_CACHE_DIR=str(tmp_path))
+
+
+def test_the_cache_drops_its_least_used_files_and_no_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(settings, "cache_dir", tmp_path)
+    monkeypatch.setattr(disk_cache, "MOST_BYTES", 35_000)
+    monkeypatch.setattr(disk_cache, "_until_trim", 0)
+    for age, name in enumerate(["kernel-3", "kernel-2", "kernel-1", "notes.txt"]):
+        disk_cache.write(name, bytes(10_000))
+        os.utime(tmp_path / name, (0, 100 - age))
+    assert disk_cache.read("kernel-1")
+    disk_cache.write("kernel-4", bytes(10_000))
+    assert sorted(os.listdir(tmp_path)) == ["kernel-1", "kernel-3", "kernel-4", "notes.txt"]

@@ -134,7 +134,7 @@ class Driver(Protocol):
     def destroy_pipeline(self, pipeline: Handle) -> None: ...
 
     def cached_pipelines(self) -> bytes:
-        """What `Backend.open` can start from in another process."""
+        """What `Backend.open` can start from in another process. Any thread may call this, as `pipeline`."""
 
 
 class Backend(NamedTuple):

@@ -6,12 +6,14 @@ import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from torch_keel.drivers.limits import Limits
 from torch_keel.lang.ir import Function
 from torch_keel.lang.kernel import Kernel, Traced, trace_kernel
 from torch_keel.lang.target import Lowering, Target
+from torch_keel.plans import stalls
 
 observers: list[Callable[[Program], None]] = []  # told of each new program, so that tools can check them all
 
@@ -35,11 +37,16 @@ class Program:
         self.faults = function.faults
 
 
+Store = Callable[[Hashable, Callable[[], Program]], Program]  # takes a key, and what traces its program if need be
+
+
 class Programs:
     """One device's programs. Variants that come to the same code share one."""
 
-    def __init__(self, limits: Limits, emit: Callable[[Function, Target], bytes]) -> None:
-        self._limits, self._emit = limits, emit
+    def __init__(
+        self, limits: Limits, emit: Callable[[Function, Target], bytes], store: Store = lambda key, trace: trace()
+    ) -> None:
+        self._limits, self._emit, self._store = limits, emit, store
         self.seconds = 0.0  # spent tracing
         self._by_variant: OrderedDict[Hashable, Program] = OrderedDict()
         self._by_code: OrderedDict[object, Program] = OrderedDict()
@@ -55,16 +62,20 @@ class Programs:
         elif must_exist:
             raise LookupError(f"{kernel.__name__} has not been traced with these options")
         else:
-            started, target = time.perf_counter(), self._limits.target
-            traced = trace_kernel(kernel, signature, dict(options), size, target, lowering)
-            new = Program(traced, self._emit(traced.function, target))
+            started, new = time.perf_counter(), self._store(key, partial(self._trace, variant, lowering))
             same = (new.code, tuple(new.faults), frozenset(new.reads), frozenset(new.writes))
             program = self._by_variant[key] = self._by_code.setdefault(same, new)
             for cache in (self._by_variant, self._by_code):
                 if len(cache) > self._limits.most_programs:
                     cache.popitem(last=False)
-            self.seconds += time.perf_counter() - started
+            self.seconds += (seconds := time.perf_counter() - started)
+            stalls.note(seconds)
             if program is new:
                 for observer in observers:
                     observer(program)
         return program
+
+    def _trace(self, variant: Variant, lowering: Lowering) -> Program:
+        kernel, signature, options, size = variant
+        traced = trace_kernel(kernel, signature, dict(options), size, self._limits.target, lowering)
+        return Program(traced, self._emit(traced.function, self._limits.target))

@@ -19,6 +19,7 @@ from torch_keel.runtime.launch.routine import Routine
 from torch_keel.runtime.launch.timing import Span
 from torch_keel.runtime.recovery.supervisor import Supervisor
 from torch_keel.runtime.storage.storage import Storage
+from torch_keel.runtime.stored_programs import StoredPrograms
 from torch_keel.runtime.stream import transfers
 from torch_keel.runtime.stream.stream import COPY_RATE, Moment
 from torch_keel.runtime.stream.transfers import Range
@@ -59,7 +60,7 @@ class Device:
 
     def __init__(self, index: int, adapter: Adapter, limits: Limits, backend: Backend) -> None:
         self.index, self.adapter, self.limits, self.name = index, adapter, limits, f"keel:{index}"
-        self._programs = Programs(limits, backend.emit)
+        self._programs = Programs(limits, backend.emit, StoredPrograms(limits.target, backend.emit))
         self._supervisor = Supervisor(index, adapter, limits, backend)
         self.gate = Gate(self.name, self._supervisor)
         self.tuner = Tuner(self.gate, self._supervisor.pipelines, self._programs, adapter)

@@ -6,15 +6,25 @@ import time
 import weakref
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 
 from torch_keel.drivers.errors import DriverError, DriverLostError
 from torch_keel.drivers.interface import Driver, Handle
 from torch_keel.drivers.limits import Limits
+from torch_keel.plans import stalls
 from torch_keel.plans.programs import Program
+from torch_keel.runtime import disk_cache
 from torch_keel.runtime.errors import Refusal
 from torch_keel.runtime.launch.timing import Speed
 
 _compilers = ThreadPoolExecutor(thread_name_prefix="keel-compile")  # it starts no thread until it is used
+
+
+def _cached_by(driver: Driver) -> bytes:
+    try:
+        return driver.cached_pipelines()
+    except DriverError:
+        return b""
 
 
 class Pipeline:
@@ -31,13 +41,23 @@ class Pipeline:
 class Pipelines:
     """Compiles one device's programs, on other threads where it can, and keeps the number of handles bounded."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, cache_key: str) -> None:
+        self._limits, self._file = limits, f"pipelines-{cache_key}.bin"
+        self._saver = disk_cache.Saver(self._file)
         self._of: weakref.WeakKeyDictionary[Program, Pipeline] = weakref.WeakKeyDictionary()
         self._built: list[Pipeline] = []
         self._jobs: dict[Pipeline, Future[Handle]] = {}
-        self.unsaved = False
         self.seconds = 0.0  # for which the program has waited for them
+
+    def stored(self) -> bytes:
+        return disk_cache.read(self._file)
+
+    def save(self) -> None:
+        self._saver.now()
+
+    def _waited(self, since: float) -> None:
+        self.seconds += (seconds := time.perf_counter() - since)
+        stalls.note(seconds)
 
     def of(self, program: Program) -> Pipeline:
         return self._of.get(program) or self._of.setdefault(program, Pipeline(program, Speed(self._limits)))
@@ -66,7 +86,8 @@ class Pipelines:
         jobs = [job for job in map(self._jobs.get, pipelines) if job] if self._jobs else []
         started = time.perf_counter()
         are_ready = not (jobs and wait(jobs, seconds).not_done)
-        self.seconds += time.perf_counter() - started if seconds else 0
+        if jobs and seconds:
+            self._waited(started)
         return are_ready
 
     def build(self, pipelines: Iterable[Pipeline], driver: Driver) -> None:
@@ -82,9 +103,10 @@ class Pipelines:
             except DriverError as error:
                 message = f"{driver.adapter.name} could not compile the kernel {pipeline.name}: {error}"
                 raise Refusal(RuntimeError(message)) from None
-            pipeline.has_run, self.unsaved = False, True
+            pipeline.has_run = False
             self._built.append(pipeline)
-            self.seconds += time.perf_counter() - started
+            self._saver.soon(partial(_cached_by, driver))
+            self._waited(started)
 
     def drop_some(self, driver: Driver) -> None:
         """Destroys the eighth that have gone longest unused. The device must be idle."""
@@ -99,6 +121,7 @@ class Pipelines:
         """Before the driver is closed, which must not happen under a thread that is compiling."""
         wait(self._jobs.values())
         self._jobs.clear()
+        self._saver.cancel()
         for pipeline in (*self._built, *self._of.values()):
             pipeline.handle = None
         self._built.clear()

@@ -10,7 +10,7 @@ from torch_keel.drivers.adapter import Adapter
 from torch_keel.drivers.errors import DriverError
 from torch_keel.drivers.interface import Backend
 from torch_keel.drivers.limits import Limits
-from torch_keel.runtime import disk_cache, errors
+from torch_keel.runtime import errors
 from torch_keel.runtime.calls import Call, name_of, written_by
 from torch_keel.runtime.connection import Connection
 from torch_keel.runtime.errors import DeviceLostError, DeviceUnavailableError, Refusal, in_units
@@ -33,8 +33,8 @@ class Supervisor:
 
     def __init__(self, index: int, adapter: Adapter, limits: Limits, backend: Backend) -> None:
         self._index, self._adapter, self._limits, self._backend = index, adapter, limits, backend
-        self._name, self._cache_name = f"keel:{index}", f"pipelines-{adapter.cache_key}.bin"
-        self.pipelines, self.faults = Pipelines(limits), Faults()
+        self._name = f"keel:{index}"
+        self.pipelines, self.faults = Pipelines(limits, adapter.cache_key), Faults()
         self.counts: Counter[str] = Counter()
         self._warnings: list[str] = []
         self._has_warned_of_spill = self._has_warned_of_clock = False
@@ -140,7 +140,7 @@ class Supervisor:
         raise Refusal(error) from None
 
     def _connect(self) -> Connection:
-        driver = self._losses.reopen(lambda: self._backend.open(self._adapter, disk_cache.read(self._cache_name)))
+        driver = self._losses.reopen(lambda: self._backend.open(self._adapter, self.pipelines.stored()))
         try:
             self.connection = connection = Connection(driver, self._limits, self.pipelines, self.faults, self.counts)
         except DriverError as error:
@@ -204,7 +204,7 @@ class Supervisor:
             connection.stream.wait_always()
             try:
                 connection.stream.wait_until(connection.stream.submitted)
-                if self.pipelines.unsaved:
-                    disk_cache.write(self._cache_name, connection.driver.cached_pipelines())
             except DriverError:
                 return  # nobody is left to read the results
+            finally:
+                self.pipelines.save()

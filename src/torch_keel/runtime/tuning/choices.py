@@ -18,7 +18,7 @@ class Choices:
     def __init__(self, adapter: Adapter) -> None:
         self._file = f"choices-{adapter.cache_key}.json"
         self._known: dict[str, str] | None = None
-        self._unsaved = False
+        self._saver = disk_cache.Saver(self._file)
         self.changes = 0
 
     def _stored(self) -> dict[str, str]:
@@ -35,7 +35,8 @@ class Choices:
         return next((each for each in variants if repr(each) == best), variants[0]) if best else variants[0]
 
     def settle(self, key: str, variant: object) -> None:
-        self.known[key], self._unsaved = repr(variant), True
+        self.known[key] = repr(variant)
+        self._saver.soon(self._merged)
         self.changes += 1
 
     @property
@@ -43,7 +44,7 @@ class Choices:
         return len(self.known) > 2 * _MOST_REMEMBERED
 
     def save(self) -> None:
-        if self._unsaved:
-            self._unsaved = False
-            merged = list((self._stored() | self.known).items())[-_MOST_REMEMBERED:]
-            disk_cache.write(self._file, json.dumps(dict(merged)).encode())
+        self._saver.now()
+
+    def _merged(self) -> bytes:
+        return json.dumps(dict(list((self._stored() | self.known).items())[-_MOST_REMEMBERED:])).encode()

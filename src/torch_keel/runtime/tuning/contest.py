@@ -6,10 +6,12 @@ import logging
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any, Generic, Literal
 
 from torch_keel.lang.symbols import resolved
 from torch_keel.plans.plan import Build, Plan, V
+from torch_keel.runtime import shelter
 from torch_keel.runtime.calls import Free, Place, Run
 from torch_keel.runtime.connection import Connection
 from torch_keel.runtime.errors import Refusal
@@ -63,7 +65,7 @@ class Contest(Generic[V]):
     def _run(self, gate: Gate, pipelines: Pipelines) -> Iterator[Stage]:
         runs, reaches = [], []
         for variant in self.variants:
-            self._build(trial := self._blank.trial(), variant)
+            shelter.call(nullcontext(), self._build, trial := self._blank.trial(), variant)  # as any planning is
             routine = Routine(trial, pipelines)
             runs.append(Run(routine, (), [0] * trial.operands, routine.convert(_ONES)))
             reaches.append(trial.operand_bytes())

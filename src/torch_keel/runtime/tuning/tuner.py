@@ -14,6 +14,7 @@ from typing import Any
 
 from torch_keel.drivers.adapter import Adapter
 from torch_keel.lang import symbols
+from torch_keel.plans import stalls
 from torch_keel.plans.plan import Build, Choice, Plan, Ranking, V, classes_of
 from torch_keel.plans.programs import Programs
 from torch_keel.runtime.connection import Connection
@@ -128,12 +129,13 @@ class Tuner:
         if settings.autotune and all(each.may_change() for each in contests):
             # A program that repeats all its work has shapes that will stay, and is at its start if it has just waited
             # for kernels. It gets as long again, so that it soon runs at its best.
-            stalls = self._programs.seconds + self._pipelines.seconds - self._stalls_spent
+            waited = self._programs.seconds + self._pipelines.seconds - self._stalls_spent
             if (
-                stalls > 0.25
+                waited > 0.25
                 and sum(each.seconds for each in again) >= 0.9 * sum(each.seconds for each in contests) > 0
             ):
-                self._work(again, now + min(stalls, _MOST_IN_A_BURST), wait=True)
+                self._work(again, now + min(waited, _MOST_IN_A_BURST), wait=True)
+                stalls.note(time.monotonic() - now)
                 self._stalls_spent = self._programs.seconds + self._pipelines.seconds
             elif self._credit > 0:
                 due = [each for each in contests if each.times_seen > 1 and each.seconds > _WORTH_TUNING]
@@ -152,8 +154,6 @@ class Tuner:
             while contest.key in self._waiting and time.monotonic() < deadline:
                 if not self._advance(contest, wait) or (contest.stage == "compiling" and not wait):
                     break
-        if wait or not self._waiting or self._choices.changes % 8 == 1:
-            self._choices.save()
 
     def _advance(self, contest: Contest[Any], wait: bool) -> bool:
         if contest.advance(self._gate, self._pipelines, wait):
