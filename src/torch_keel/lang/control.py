@@ -104,7 +104,7 @@ def otherwise() -> Iterator[None]:
 
 
 @contextmanager
-def forever(rolled: bool = False) -> Iterator[None]:
+def forever(rolled: bool | None = None) -> Iterator[None]:
     """Repeats until `break_if`. Keep all of an invocation's iterations under MOST_TRIPS."""
     trace, block = current(), Block()
     emit("loop", None, detail=(block, rolled))
@@ -124,8 +124,11 @@ def break_if(condition: Condition) -> None:
 
 
 @contextmanager
-def loop(start: Size, stop: Size | None = None, step: Size = 1, rolled: bool = False) -> Iterator[Value]:
-    """Like `range`, with a positive step. To unroll, use Python's own `for`. `rolled` asks the driver not to."""
+def loop(start: Size, stop: Size | None = None, step: Size = 1, rolled: bool | None = None) -> Iterator[Value]:
+    """Like `range`, with a positive step. `rolled` asks the driver to keep it a loop, or if False to unroll it.
+
+    Python's own `for` unrolls too, and gives numbers that are known while tracing, but its body is traced each time.
+    """
     if stop is None:
         start, stop = 0, start
     bounds = (start, stop, step)

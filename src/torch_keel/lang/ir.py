@@ -38,6 +38,14 @@ class Block:
         self.nodes: list[Node] = []
         self.open = True  # its values can be used only while it is being traced
 
+    def dismantle(self) -> None:
+        """A block and its nodes refer to each other. Taken apart, they are freed without the garbage collector."""
+        nodes, self.nodes = self.nodes, []
+        for node in nodes:
+            for inner in node.detail if node.op in ("if", "loop") else ():
+                if isinstance(inner, Block):
+                    inner.dismantle()
+
 
 class Node:
     """One operation. `detail` holds what is not a value: a constant, an offset, nested blocks."""

@@ -78,4 +78,6 @@ class Programs:
     def _trace(self, variant: Variant, lowering: Lowering) -> Program:
         kernel, signature, options, size = variant
         traced = trace_kernel(kernel, signature, dict(options), size, self._limits.target, lowering)
-        return Program(traced, self._emit(traced.function, self._limits.target))
+        program = Program(traced, self._emit(traced.function, self._limits.target))
+        traced.function.body.dismantle()
+        return program

@@ -368,7 +368,7 @@ class _Emitter:
         header, body, again, end = (m.new_id() for _ in range(4))
         m.put("code", "Branch", header)
         m.put("code", "Label", header)
-        m.put("code", "LoopMerge", end, again, n.DONT_UNROLL * rolled)
+        m.put("code", "LoopMerge", end, again, n.LOOP_CONTROLS[rolled])
         m.put("code", "Branch", body)
         m.put("code", "Label", body)
         self.loop_ends.append(end)
