@@ -7,4 +7,4 @@ import torch
 @pytest.fixture(autouse=True)
 def compiled_afresh_and_fused():
     torch.compiler.reset()
-    warnings.filterwarnings("error", "torch.compile: Keel runs a graph without fusion")
+    warnings.filterwarnings("error", "Keel runs a graph without fusion")

@@ -72,3 +72,14 @@ def test_threads_share_a_compiled_function():
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(work, range(3))) == [[16 * n + 1] * 20 for n in range(3)]
+
+
+def test_a_graph_is_replayed_with_no_work_for_each_launch(forbid_launches):
+    graph, x = torch.keel.Graph(), torch.zeros(32, device="keel")
+    with torch.keel.graph(graph):
+        y = x.add_(1).cumsum(0).flip(0)
+    warm(graph.replay)
+    forbid_launches()
+    for _ in range(40):
+        graph.replay()
+    assert y.tolist() == list(range(42 * 32, 0, -42))

@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable
-
 import torch
+
+from torch_keel.bridge import capturing
 
 _generators: dict[int, torch.Generator] = {}
 _seed: int | None = None
-
-
-class _Thread(threading.local):
-    stand_in: Callable[[torch.Generator | None, int], int] | None = None  # gives the keys while a graph is captured
-
-
-thread = _Thread()
 
 
 def default_generator(index: int) -> torch.Generator:
@@ -35,12 +27,12 @@ def seed_all(seed: int) -> None:
 
 def draw_key(generator: torch.Generator | None, index: int) -> int:
     """The key for one random op, from the given generator or the device's own."""
-    if thread.stand_in:
-        return thread.stand_in(generator, index)
+    if observer := capturing.observer(index):
+        return observer.draw_key(generator)
     drawn = torch.empty((), dtype=torch.int64, device="cpu")
     return int(drawn.random_(generator=generator or default_generator(index)))
 
 
-def draw_keys(count: int, index: int) -> list[int]:
-    """What so many random ops would draw from the device's own generator."""
-    return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=default_generator(index)).tolist()
+def draw_keys(count: int, generator: torch.Generator) -> list[int]:
+    """What so many random ops would draw."""
+    return torch.empty(count, dtype=torch.int64, device="cpu").random_(generator=generator).tolist()

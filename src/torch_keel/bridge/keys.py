@@ -5,8 +5,7 @@ A key is flat. The tuples in it hold sizes, strides and integer arguments; the r
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import repeat
 from operator import attrgetter, ne
 from typing import Any, NamedTuple
@@ -23,20 +22,6 @@ LISTS = (list, tuple, torch.Size)
 SIZES = frozenset((tuple, torch.Size))
 _MOST_SYMBOLS = 160  # tracing more takes long, and so many sizes seldom come again in the same relations
 _LONG_LIST = 32
-
-
-# One item for each capture under way, on any thread. A capture takes plans apart, so meanwhile every op keeps its plan,
-# has real sizes in it, and says so in its key.
-captures: list[None] = []
-
-
-@contextmanager
-def keeping_plans() -> Iterator[None]:
-    captures.append(None)
-    try:
-        yield
-    finally:
-        captures.pop()
 
 
 def family_of(key: Sequence[object]) -> tuple[object, ...]:

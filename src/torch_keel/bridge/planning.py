@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.bridge import keys, overlap, registry, tensors
+from torch_keel.bridge import capturing, keys, overlap, registry, tensors
 from torch_keel.bridge.building import Request
 from torch_keel.bridge.cache import Cache
 from torch_keel.bridge.finisher import Key
@@ -69,7 +69,7 @@ class _Operation:
         self._late = {*late, *(i for i, parameter in enumerate(parameters) if parameter in late)}
         self._planner, self._name, self._label, self._in_step = planner, name, name.partition(".")[0], in_step
         self._in_place = self._label.endswith("_")
-        self._context: list[Callable[[], object]] = [keys.captures.__len__, torch.get_default_dtype]
+        self._context: list[Callable[[], object]] = [capturing.under_way.__len__, torch.get_default_dtype]
         self._context += [state] if state else []
         self._cache = Cache(self._read)
         self._readers_left = _MOST_TRIES

@@ -1,159 +1,59 @@
-"""Runs eager ops on stand-ins, tensors with no memory, and notes the launches that they ask of the device.
-
-So whatever works in eager mode is captured with its checks, layouts and kernels, unless it needs a tensor's data.
-"""
+"""The work that some ops asked of a device, as jobs on numbered buffers."""
 
 from __future__ import annotations
 
-import random
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.fx import Node
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from torch_keel import lang as k
-from torch_keel.bridge import generators, tensors
-from torch_keel.bridge.keys import keeping_plans, misalignment
-from torch_keel.compile import launches
+from torch_keel.bridge import tensors
+from torch_keel.bridge.keys import misalignment
 from torch_keel.compile.jobs import Job, jobs_of, mapped, shifted
-from torch_keel.ops.elementwise.definitions import DEFINITIONS
-from torch_keel.ops.elementwise.operands import is_numeric
 from torch_keel.plans.view import View
-from torch_keel.runtime import shelter
-from torch_keel.runtime.calls import Call, Place, Resize, Run
+from torch_keel.runtime.calls import Run
 from torch_keel.runtime.device import Device
 from torch_keel.runtime.storage.storage import Storage
 
-_NUMBERS = (int, float, complex)
-_PLAIN = (*_NUMBERS, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format)
-
-
-class NotCapturedError(Exception):
-    """The node `args[0]` must run eagerly, for the reason `args[1]`."""
-
 
 class Capture:
-    """The first buffers are the inputs, each from its first element. The others start at their storage's start."""
+    """The first buffers are the inputs, whose memory a run is given. The others start at their storage's start."""
 
-    def __init__(self, device: Device, inputs: Sequence[Any]) -> None:
+    def __init__(self, device: Device) -> None:
         self.device = device
+        self.inputs: list[Any] = []  # what stands for each
+        self.blank: set[int] = set()  # the inputs whose earlier contents do not matter
         self.jobs: list[Job] = []
         self.sizes: list[int] = []  # of the buffers, in bytes
         self.origins: list[int] = []  # where each starts in its storage
         self.late: list[int | None] = []  # for each late number, the input that holds it; None for a random key
-        self._slots: dict[Storage, int] = {}
-        self._keys: dict[int, int] = {}  # drawn, but not yet seen in a run: their places among the late numbers
-        self._hosted: dict[int, int] = {}  # likewise for CPU tensors, by their place in the current op's numbers
-        self._ops: list[str] = []
-        self._random = random.Random(0)
-        with _disable_current_modes():
-            self.inputs = [self._stand_in(each) for each in inputs]
-        self._input_slots = {id(each): slot for slot, each in enumerate(self.inputs)}
-
-    def _is_plain(self, x: Tensor) -> bool:
-        is_lazy = x.is_conj() or x.is_neg() or x._is_zerotensor()
-        return x.device == tensors.torch_device(self.device.index) and not is_lazy
-
-    def _stand_in(self, x: Any) -> Any:
-        if not (isinstance(x, Tensor) and self._is_plain(x)):
-            self.add_buffer(0)
-            return x
-        real, origin = tensors.locate(x)
-        storage = Storage(self.device.index, real.nbytes)
-        slot = self.add_buffer(tensors.span(x.shape, x.stride()) * x.itemsize, origin)
-        if x.numel():
-            self._slots[storage] = slot
-        return tensors.wrap(storage, x.shape, x.stride(), x.dtype, origin // x.itemsize)
+        self.slots: dict[Storage, int] = {}
 
     def add_buffer(self, nbytes: int, origin: int = 0) -> int:
         self.sizes.append(nbytes)
         self.origins.append(origin)
         return len(self.sizes) - 1
 
+    def add_storage(self, storage: Storage) -> int:
+        if storage not in self.slots:
+            self.slots[storage] = self.add_buffer(storage.nbytes)
+        return self.slots[storage]
+
     def locate(self, x: Tensor) -> tuple[int, int]:
-        """A stand-in's buffer, and the byte offset of its first element there."""
+        """A tensor's buffer, and the byte offset of its first element there."""
         storage, offset = tensors.locate(x)
-        slot = self._slots[storage]
+        slot = self.slots[storage]
         return slot, offset - self.origins[slot]
 
-    def _is_stand_in(self, x: Tensor) -> bool:
-        return self._is_plain(x) and (not x.numel() or tensors.locate(x)[0] in self._slots)
-
-    def call(self, node: Node, args: Any, kwargs: Any) -> Any:
-        self._ops = [launches.kernel_name(node) or getattr(node.target, "_opname", "copy").strip("_")]
-        try:
-            self._admit(node, args, kwargs)
-            result = shelter.call(nullcontext(), self._run, node, args, kwargs)  # or other code's ops would be captured
-            if self._keys or self._hosted:
-                raise RuntimeError("the host works with a number that changes from call to call")
-            if not all(self._is_stand_in(x) for x in tree_leaves(result) if isinstance(x, Tensor)):
-                raise RuntimeError("its result is not plain memory on this device")
-        except Exception as error:  # if the op itself is at fault, it raises again when it is run eagerly
-            raise NotCapturedError(node, str(error)) from None
-        return result
-
-    def _run(self, node: Node, args: Any, kwargs: Any) -> Any:
-        self.device.gate.capture(self._note)
-        generators.thread.stand_in = self._draw
-        try:
-            with _disable_current_modes(), keeping_plans():
-                return node.target(*args, **kwargs)  # type: ignore[operator]
-        finally:
-            generators.thread.stand_in = None
-            self.device.gate.capture(None)
-
-    def _admit(self, node: Node, args: Any, kwargs: Any) -> None:
-        """Takes stand-ins and constants. An elementwise op may also have 0-dim CPU tensors, as late numbers."""
-        if isinstance(node.target, OpOverload) and node.target in DEFINITIONS:
-            numeric = [x for x, parameter in zip(args, node.target._schema.arguments) if is_numeric(parameter)]
-            numbers = [x for x in numeric if isinstance(x, _NUMBERS) or (isinstance(x, Tensor) and x.is_cpu)]
-            for place, x in enumerate(numbers):
-                if isinstance(x, Tensor) and not x.dim():
-                    self._hosted[place] = self._late_number(self._input_slots[id(x)])
-        leaves = tree_leaves((args, kwargs))
-        others = [x for x in leaves if not (self._is_stand_in(x) if isinstance(x, Tensor) else isinstance(x, _PLAIN))]
-        if len(others) > len(self._hosted):
-            raise RuntimeError("an argument is not plain memory on this device")
-
-    def _late_number(self, source: int | None) -> int:
-        if source is None or source not in self.late:
-            self.late.append(source)
-            return len(self.late) - 1
-        return self.late.index(source)
-
-    def _draw(self, generator: torch.Generator | None, index: int) -> int:
-        """A key that is known again by its value, when a run passes it."""
-        if generator is not None or index != self.device.index:
-            raise RuntimeError("it draws from another generator")
-        key = self._random.getrandbits(63)
-        self._keys[key] = self._late_number(None)
-        return key
-
-    def _note(self, call: Call | None) -> None:
-        if isinstance(call, Run):
-            self._note_run(call)
-        elif isinstance(call, Place):
-            self._slots[call.storage] = self.add_buffer(call.storage.nbytes)
-        elif isinstance(call, Resize) and not call.storage.nbytes and call.storage in self._slots:  # as `out=` does
-            call.storage.nbytes = self.sizes[self._slots[call.storage]] = call.nbytes
-        else:
-            raise RuntimeError("it needs the host")
-
-    def _note_run(self, run: Run) -> None:
-        plan, late = run.routine.plan, run.numbers
+    def add_run(self, run: Run, ops: list[str], sources: Mapping[int, int]) -> None:
+        """`sources` gives a late number for some places among the run's numbers. The others become constants."""
+        plan, numbers = run.routine.plan, run.numbers
         assert plan
-        slots = [self._slots[each] if each.nbytes else self.add_buffer(0) for each in run.storages[: plan.operands]]
-        slots += map(self.add_buffer, plan.allocations)
-        self._slots.update((run.storages[slot], slots[slot]) for slot in run.routine.kept)
+        slots = [self.slots[each] if each.nbytes else self.add_buffer(0) for each in run.storages[: plan.operands]]
+        for made, nbytes in zip(run.storages[plan.operands :], plan.allocations):
+            slots.append(self.add_storage(made) if made else self.add_buffer(nbytes))
         offsets = [*run.offsets, *[0] * len(plan.allocations)]
-        sources = {i: self._keys.pop(x) for i, x in enumerate(late) if type(x) is int and x in self._keys}
-        sources, self._hosted = sources | self._hosted, {}
         places = [(slot, at - self.origins[slot], misalignment(self.origins[slot])) for slot, at in zip(slots, offsets)]
 
         def on_view(view: View) -> View:
@@ -162,6 +62,6 @@ class Capture:
         def on_late(number: k.Late) -> Any:
             if number.source in sources:
                 return k.Late(sources[number.source], number.kind, number.change)
-            return number.change(late[number.source]) if number.change else late[number.source]
+            return number.change(numbers[number.source]) if number.change else numbers[number.source]
 
-        self.jobs += jobs_of(plan, self._ops, lambda tree: mapped(tree, on_view, on_late))
+        self.jobs += jobs_of(plan, ops, lambda tree: mapped(tree, on_view, on_late))

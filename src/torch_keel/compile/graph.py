@@ -7,6 +7,7 @@ import logging
 import operator
 import threading
 from collections import OrderedDict
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,10 +17,10 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torch_keel.bridge import keys, tensors
+from torch_keel.bridge import capturing, generators, keys, tensors
 from torch_keel.compile import launches, passes
-from torch_keel.compile.capture import Capture, NotCapturedError
 from torch_keel.compile.segment import Segment
+from torch_keel.compile.stand_ins import NodeCapture, NotCapturedError
 from torch_keel.runtime import devices
 from torch_keel.runtime.storage import leases
 from torch_keel.settings import settings
@@ -175,6 +176,8 @@ class Graph:
                     del values[each]
 
     def _run_planned(self, stretch: _Stretch, values: Values) -> bool:
+        if capturing.under_way and capturing.observer():  # the outer graph will fuse and replay these ops
+            return False
         inputs = [values[node] for node in stretch.inputs]
         key, storages, offsets = stretch.scan(inputs)
         segment = stretch.segments.get(key) or self._plan(stretch, key, inputs)
@@ -182,7 +185,11 @@ class Graph:
             return False
         for node in stretch.spent:
             del values[node]
-        values.update(zip(stretch.outputs, segment.run(inputs, storages, offsets)))
+        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+            drawn = (
+                generators.draw_keys(segment.keys, generators.default_generator(stretch.index)) if segment.keys else ()
+            )
+            values.update(zip(stretch.outputs, segment.run(inputs, storages, offsets, drawn)))
         return True
 
     def _plan(self, stretch: _Stretch, key: Any, inputs: list[Any]) -> Segment | None:
@@ -192,7 +199,7 @@ class Graph:
                     stretch.sightings.clear()
                 stretch.sightings.add(hash(key))
                 return None
-            capture = Capture(devices.get(stretch.index), inputs)
+            capture = NodeCapture(devices.get(stretch.index), inputs)
             values = dict(zip(stretch.inputs, capture.inputs))
             for node in stretch.nodes:
                 args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from torch_keel import lang as k
-from torch_keel.bridge import generators, tensors
+from torch_keel.bridge import tensors
 from torch_keel.bridge.maker import Make, maker
 from torch_keel.compile import memory
 from torch_keel.compile.capture import Capture
@@ -50,7 +49,7 @@ def _fused(capture: Capture, jobs: list[Job], kept: Collection[int], mortal: Col
     try:
         return fuse(capture, jobs, kept, mortal)
     except (k.UnsupportedError, k.KernelError) as error:  # each op's own kernel has been traced, so those will do
-        warn(f"torch.compile: Keel runs a graph without fusion, since {error}")
+        warn(f"Keel runs a graph without fusion, since {error}")
         return jobs
 
 
@@ -73,7 +72,8 @@ class Segment:
 
     def __init__(self, capture: Capture, results: list[Any], mortal: Collection[int]) -> None:
         self._device, self._inputs, self._late = capture.device, len(capture.inputs), capture.late
-        self._keys = capture.late.count(None)
+        self.keys = capture.late.count(None)
+        self._blank = set(capture.blank)
         # Each buffer is held by a tensor: an input, the first result that lies in it, or one made for the purpose.
         self._holders = {slot: x for slot, x in enumerate(capture.inputs) if isinstance(x, Tensor)}
         found = [(capture.locate(x)[0], x) for x in tree_leaves(results) if isinstance(x, Tensor) and x.numel()]
@@ -135,6 +135,9 @@ class Segment:
             return shifted(view, *places[view.slot], view.misalignment)
 
         origins: dict[int, set[Any]] = {slot: {number} for number, slot in enumerate(operands)}
+        for slot in self._blank.intersection(operands):
+            plan.overwritten[places[slot][0]] = capture.sizes[slot]
+            self._blank.remove(slot)
         for job in jobs:
             mine = set().union(*(origins.get(slot, ()) for slot in job.reads))
             for original in job.steps:
@@ -144,7 +147,8 @@ class Segment:
             for slot in job.writes:
                 origins[slot] = mine.union(origins.get(slot, ()))
             for output in job.arguments["outputs"] if job.builder else ():
-                plan.overwrote(on_view(output))
+                if output.span == capture.sizes[output.slot]:
+                    plan.overwrote(on_view(output))
         plan.origins = {places[slot][0]: origins.get(slot, set()) for slot in (*operands, *layout.results)}
         results = [(slot, self._maker(capture, slot)) for slot in layout.results]
         spent = [slot for slot in operands if lives.last[slot] < layout.jobs.stop]
@@ -161,14 +165,10 @@ class Segment:
         spans = sorted((id(each), offsets[slot], slot) for slot, each in enumerate(storages) if each in shared)
         return any(a == b and at + self._sizes[slot] > to for (a, at, slot), (b, to, _) in zip(spans, spans[1:]))
 
-    def run(self, holders: list[Any], storages: list[Any], offsets: list[int]) -> list[Any]:
+    def run(self, holders: list[Any], storages: list[Any], offsets: list[int], keys: Sequence[int]) -> list[Any]:
         """Takes the inputs over, and lets go of each as soon as the last launch that uses it is on its way."""
-        if torch._C._len_torch_dispatch_stack():
-            with _disable_current_modes():
-                return self.run(holders, storages, offsets)
-        device = self._device
-        keys = iter(generators.draw_keys(self._keys, device.index) if self._keys else ())
-        late = [next(keys) if slot is None else holders[slot].item() for slot in self._late]
+        device, drawn = self._device, iter(keys)
+        late = [next(drawn) if slot is None else holders[slot].item() for slot in self._late]
         more = len(self._sizes) - self._inputs
         holders += [None] * more
         storages += [None] * more

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from torch_keel.bridge import derived, generators, registry, tangles
+from torch_keel.bridge import capturing, derived, generators, registry, tangles
 from torch_keel.bridge.arguments import as_tensor, by_name, device_of_tensors, tensors_in
 from torch_keel.frontend import NAME, names
 from torch_keel.frontend.loading import load_ops
@@ -67,8 +67,8 @@ def run_on_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], r
     device = _common_device(name, values)
     if op.is_view:
         raise NotImplementedError(f"{name}: {reason}, and a view cannot come from the CPU fallback.")
-    if generators.thread.stand_in:  # a graph is being captured: the op will be run, and counted, eagerly
-        raise RuntimeError("it runs on the CPU")
+    if capturing.observer():  # torch.compile then runs the op, and counts it, eagerly
+        raise RuntimeError(f"{name} cannot be captured in a graph: {reason}, so it runs on the CPU.")
     if op._schema.is_mutable and all(map(is_dense, tensors_in(list(values.values())))):
         tangles.needs_cpu(op, args, kwargs)  # if the CPU will refuse an overlap, that is the error to give
     _permit(name, reason)

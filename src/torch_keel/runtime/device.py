@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Collection
 
 from torch_keel.drivers.adapter import Adapter
 from torch_keel.drivers.interface import Backend
@@ -83,6 +84,10 @@ class Device:
     def place(self, storage: Storage) -> None:
         self.gate.post(Place(storage), storage.nbytes, 0.0)
 
+    def spoil(self, storages: Collection[Storage], reason: str) -> None:
+        """Makes every read of them raise, until they are written whole."""
+        self.gate.ask("empty", lambda _: self._supervisor.spoil(storages, (RuntimeError, reason)))
+
     def discard(self, storage: Storage) -> None:
         """Frees a storage that has no lease."""
         self.gate.post(Free(storage), 0, 0.0)
@@ -99,15 +104,15 @@ class Device:
             transfers.move(Range.of(*call).address, address, nbytes)
             self.gate.post(call, nbytes, nbytes * COPY_RATE)
         else:
-            self.gate.ask("copy_", Connection.upload, Range(storage, offset, address, nbytes))
+            self.gate.wait("copy_", Connection.upload, Range(storage, offset, address, nbytes))
 
     def download(self, storage: Storage, offset: int, address: int, nbytes: int) -> None:
         if nbytes:
-            self.gate.ask("copy_", self._supervisor.download, Range(storage, offset, address, nbytes))
+            self.gate.wait("copy_", self._supervisor.download, Range(storage, offset, address, nbytes))
             self.tuner.after_wait()
 
     def synchronize(self) -> None:
-        self.gate.ask("synchronize", lambda connection: connection.stream.synchronize(interruptible=True))
+        self.gate.wait("synchronize", lambda connection: connection.stream.synchronize(interruptible=True))
         self.tuner.after_wait()
 
     def idle(self) -> bool:
@@ -116,7 +121,7 @@ class Device:
             connection.stream.poll()
             return not connection.stream.in_flight
 
-        return self.gate.ask("query", drained)
+        return self.gate.wait("query", drained)
 
     def mark(self) -> Mark:
         def record(connection: Connection) -> Moment:

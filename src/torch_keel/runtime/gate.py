@@ -14,7 +14,7 @@ from torch_keel.runtime.recovery.supervisor import Supervisor
 from torch_keel.warn import warn
 
 T = TypeVar("T")
-Capture = Callable[[Call | None], None]  # it is told None of a question, which it must refuse
+Capture = Callable[[Call], bool]  # False for a call that is to be performed after all
 
 _MOST_WAITING = 64  # calls, unless a kernel is compiling
 _MOST_BLOCKED = 100_000  # calls and frees that wait for a kernel
@@ -52,20 +52,25 @@ class Gate:
 
     def ask(self, name: str, action: Callable[..., T], *args: Any) -> T:
         """Calls `action(connection, *args)` after all the calls made so far. It may be called again after a loss."""
-        if capture := self._captures.get(threading.get_ident()):
-            capture(None)
+        return self._enter(self._answer, name, action, args)
+
+    def wait(self, name: str, action: Callable[..., T], *args: Any) -> T:
+        """As `ask`, for an action that needs those calls to have been carried out."""
+        if self._captures and threading.get_ident() in self._captures:
+            raise RuntimeError(
+                f"{name}: {self._name} is capturing a graph, so its ops have not run, and there is nothing to read or "
+                "wait for. This includes .item(), printing, and ops whose result's shape depends on data. Do that "
+                "outside the capture."
+            )
         return self._enter(self._answer, name, action, args)
 
     def bypass(self, name: str, action: Callable[..., T], *args: Any) -> T:
-        """As `ask`, ahead of the backlog and of any capture: for work that touches none of the program's storages."""
+        """As `ask`, ahead of the backlog: for work that touches none of the program's storages."""
         return self._enter(self._supervisor.attempt, name, action, *args)
 
     def capture(self, capture: Capture | None) -> None:
         """Hands this thread's calls to a function in place of the GPU, or stops doing so."""
         self._enter(self._set_capture, capture)
-
-    def is_capturing(self) -> bool:
-        return threading.get_ident() in self._captures
 
     def finish(self) -> None:
         """At exit. The lock is kept, so that no other thread is in the driver when the process ends."""
@@ -129,7 +134,8 @@ class Gate:
     def _admit(self, call: Call, nbytes: int | None) -> None:
         if capture := self._captures.get(threading.get_ident()):
             with harmless():
-                return capture(call)
+                if capture(call):
+                    return None
         supervisor, backlog = self._supervisor, self._backlog
         if nbytes is not None and supervisor.connection and not supervisor.faults.gone:
             if isinstance(call, Run):

@@ -66,9 +66,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_interpreter.after_fork)
 
 if sys.version_info >= (3, 11):  # what CPython itself does while it runs a trace function
-    _thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
-    _mute = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_EnterTracing", ctypes.pythonapi))
-    _unmute = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("PyThreadState_LeaveTracing", ctypes.pythonapi))
+    # They declare no argument: converting one is a call, whose RecursionError ctypes would turn into another error.
+    _thread_state = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_char))(("PyThreadState_Get", ctypes.pythonapi))
+    _mute = ctypes.PYFUNCTYPE(None)(("PyThreadState_EnterTracing", ctypes.pythonapi))
+    _unmute = ctypes.PYFUNCTYPE(None)(("PyThreadState_LeaveTracing", ctypes.pythonapi))
 else:
 
     def _thread_state() -> tuple[Any, Any]:

@@ -99,6 +99,8 @@ class StoredPrograms:
         return repr((_release(), described(self._context))).encode()
 
     def __call__(self, key: Hashable, trace: Callable[[], Program]) -> Program:
+        if sys.is_finalizing():  # pickle can import nothing then
+            return trace()
         try:  # a key that holds a user's function has no name, and is traced in each process
             name = f"kernel-{hashlib.sha256(self._prefix + repr(described(key)).encode()).hexdigest()[:40]}"
         except (_UnnamedError, ValueError):  # the second is from a closure with an empty cell

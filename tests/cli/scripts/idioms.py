@@ -109,8 +109,12 @@ assert torch.distributed.get_backend() == "gloo" and placed[0].cpu().equal(x)
 assert torch.distributed.init_device_mesh("cuda", (1,)).device_type == "keel"
 torch.distributed.destroy_process_group()
 
-with pytest.raises(NotImplementedError, match="CUDA graphs cannot run on Keel"):
-    torch.cuda.CUDAGraph()
+captured, counter = torch.cuda.CUDAGraph(), torch.zeros(2, device="cuda")
+with torch.cuda.graph(captured, pool=torch.cuda.graph_pool_handle(), stream=torch.cuda.Stream()):
+    assert torch.cuda.is_current_stream_capturing()
+    counter += 1
+captured.replay()
+assert counter.tolist() == [1, 1] and torch.cuda.make_graphed_callables(torch.neg, (counter,))(counter).sum() == -2
 with pytest.raises(NotImplementedError, match="CUDA extensions cannot run on Keel"):
     from torch.utils.cpp_extension import load_inline
 

@@ -3,6 +3,8 @@
 from torch_keel.frontend.api import amp
 from torch_keel.frontend.api.amp import get_amp_supported_dtype, is_bf16_supported
 from torch_keel.frontend.api.configuration import configure, get_settings
+from torch_keel.frontend.api.graphed import make_graphed_callables
+from torch_keel.frontend.api.graphs import Graph, graph, graph_pool_handle, is_current_stream_capturing
 from torch_keel.frontend.api.kernels import elementwise, kernel
 from torch_keel.frontend.api.memory import (
     empty_cache,
@@ -48,6 +50,7 @@ __all__ = [
     "DeviceLostError",
     "DeviceUnavailableError",
     "Event",
+    "Graph",
     "Stream",
     "amp",
     "configure",
@@ -66,12 +69,16 @@ __all__ = [
     "get_rng_state",
     "get_rng_state_all",
     "get_settings",
+    "graph",
+    "graph_pool_handle",
     "init",
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
     "kernel",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torch_keel.bridge import capturing
 from torch_keel.frontend import NAME
 from torch_keel.frontend.api import selection
 from torch_keel.frontend.api.selection import DeviceLike, index_of
@@ -50,7 +51,7 @@ class Stream(torch.Stream):
         pass
 
     def is_capturing(self) -> bool:
-        return False
+        return capturing.observer(self.device_index) is not None
 
     def __enter__(self) -> "Stream":
         self._selections.append(selection.device(self.device_index))

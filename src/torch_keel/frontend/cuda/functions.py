@@ -15,7 +15,7 @@ from torch_keel.runtime import devices
 
 # Scripts compare this with 8.0 to learn whether they may use bfloat16, TF32 and fused attention.
 CAPABILITY = (8, 0)
-MODULES = (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.streams)
+MODULES = (torch.cuda, torch.cuda.graphs, torch.cuda.memory, torch.cuda.random, torch.cuda.streams)
 
 # Training loops log these. Keel never retries an allocation, and keeps no count of the ones that failed.
 _UNCOUNTED = {"num_alloc_retries": 0, "num_ooms": 0}
@@ -73,7 +73,7 @@ def _replacements() -> dict[str, Any]:
         **{name: getattr(api, name) for name in api.__all__ if name not in ("amp", "is_available", "is_initialized")},
         "get_device_properties": get_device_properties,
         "get_device_capability": lambda device=None: CAPABILITY,
-        "is_current_stream_capturing": lambda: False,
+        "CUDAGraph": api.Graph,
         "is_tf32_supported": lambda: True,
         "can_device_access_peer": lambda device, peer_device: False,
         "set_per_process_memory_fraction": set_per_process_memory_fraction,

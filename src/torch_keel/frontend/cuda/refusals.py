@@ -4,8 +4,6 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
-import torch
-
 from torch_keel.frontend.cuda import functions
 from torch_keel.frontend.import_hook import when_imported
 from torch_keel.frontend.wrapping import around, replace
@@ -57,10 +55,6 @@ def _refuse_extensions(module: ModuleType) -> None:
 
 
 def install() -> None:
-    refuse_graphs = _refusal("CUDA graphs", "Use torch.compile, which records and replays in the same way.")
-    replace(torch.cuda.CUDAGraph, "__new__", refuse_graphs)
-    for name in ("make_graphed_callables", "graph_pool_handle"):
-        replace(torch.cuda, name, refuse_graphs, also_in=[torch.cuda.graphs])
     for remedy, names in _REMEDIES.items():
         for name in names.split():
             functions.put(name, _refusal(f"torch.cuda's {name}", remedy))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_keel import lang as k
-from torch_keel.bridge import overlap, registry, tensors
+from torch_keel.bridge import capturing, overlap, registry, tensors
 from torch_keel.bridge.arguments import as_tensor
 from torch_keel.bridge.dtypes import DTYPES, element_of
 from torch_keel.bridge.layouts import layout_of, preserved_strides
@@ -142,10 +142,12 @@ def copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Ten
         _within(target, source)
     elif giver.type == taker.type:
         _between(target, source)
-    elif taker.type == tensors.NAME:
-        _upload(target, source)
-    else:
+    elif taker.type != tensors.NAME:
         _download(target, source)
+    elif capturing.under_way and (observer := capturing.observer(taker.index)):
+        _within(target, observer.stage(target, source))
+    else:
+        _upload(target, source)
     return target
 
 
@@ -167,7 +169,8 @@ def to_copy(
         if device is None or device == source.device:
             return _clone(source, dtype, memory_format)  # type: ignore[no-any-return]
         is_same = (dtype or given) is given and memory_format is None and source.layout is torch.strided
-        if is_same and source.is_cpu and layout in (None, torch.strided) and source.is_contiguous():
+        is_upload = source.is_cpu and not capturing.under_way
+        if is_same and is_upload and layout in (None, torch.strided) and source.is_contiguous():
             target, storage = new_tensor(source.shape, source.stride(), None, given, tensors.index_of(device))
             tensors.device_of(storage).upload(storage, 0, source.data_ptr(), storage.nbytes)
             return target
