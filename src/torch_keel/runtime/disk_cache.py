@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import re
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -68,7 +69,7 @@ class Saver:
 
     def soon(self, contents: Callable[[], bytes]) -> None:
         is_due, self._contents = self._contents is not None, contents
-        if not is_due:
+        if not is_due and not sys.is_finalizing():  # starting a thread would then wait for ever
             timer = threading.Timer(_SAVE_AFTER, self.now)
             timer.daemon = True
             with contextlib.suppress(RuntimeError):  # no thread starts at exit, when `now` is called anyway
