@@ -79,6 +79,7 @@ def test_bad_launches():
         ((out, x.cpu(), 1.0, None), {}, RuntimeError, r"\.to\("),
         ((out, x.to_sparse(), 1.0, None), {}, TypeError, "dense"),
         ((out, [1], 1.0, None), {}, TypeError, "argument 1 is a list"),
+        ((out, x, 2**70, None), {}, OverflowError, "64 bits"),
         ((out, x), {}, TypeError, "scale"),
         ((out, x, 1.0), {"bias": x}, TypeError, "by position"),
         ((out, x, 1.0, None), {"power": x}, TypeError, "is a tensor"),

@@ -1,5 +1,7 @@
 """An elementwise function as an op."""
 
+import copy
+
 import pytest
 import torch
 
@@ -93,3 +95,15 @@ def test_several_results_with_a_branch():
 
     size, sign = split(torch.tensor([-2.0, 3.0], dtype=torch.float16, device="keel"))
     assert (size.dtype, size.tolist(), sign.tolist()) == (torch.float16, [2, 3], [True, False])
+
+
+@torch.keel.elementwise
+def twice(x):
+    return op(x, 1)
+
+
+def test_a_module_that_holds_one_can_be_copied():
+    module = torch.nn.Identity()
+    module.activation = twice
+    assert twice(torch.ones(1, device="keel")).item() == 2
+    assert copy.deepcopy(module).activation is twice and twice.__reduce__() == "twice"

@@ -93,5 +93,6 @@ def test_complex_numbers():
 
 def test_to_rounds_as_a_tensor_would():
     x = torch.tensor([-2.7, 0.1, 100.9])
-    got = on_keel(lambda x: (x.to(torch.bfloat16), x.to(torch.int32)), x)
-    assert [each.tolist() for each in got] == [x.bfloat16().tolist(), x.int().tolist()]
+    got = on_keel(lambda x: (x.to(torch.bfloat16), x.to(torch.int8)), x)
+    torch.testing.assert_close(got, [x.bfloat16(), x.to(torch.int8)], rtol=0, atol=0)
+    assert on_keel(lambda x: (x * 1000).to(torch.float32), x.half()).max() > 100_000

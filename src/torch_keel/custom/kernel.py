@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from torch_keel.custom import library, listing, tracing
+from torch_keel.custom.authored import Authored
 from torch_keel.custom.launching import Launcher
-from torch_keel.custom.outside import Outside
 
 _MOST_VARIANTS = 32
 _KINDS = library.NUMBERS | {type(None): type(None)}
 
 
-class Kernel:
+class Kernel(Authored):
     """Call it with the function's arguments and a `grid`."""
 
     def __init__(
@@ -29,10 +29,8 @@ class Kernel:
         tune: Mapping[str, Sequence[Any]],
         check_bounds: bool,
     ) -> None:
-        if not inspect.isfunction(function):
-            raise TypeError(f"torch.keel.kernel takes a Python function, not {function!r}. Name its other arguments")
-        functools.update_wrapper(self, function)
-        self._function, self._name, self._checked = function, tracing.name_of(function), bool(check_bounds)
+        super().__init__(function, "kernel")
+        self._checked = bool(check_bounds)
         self._group_sizes = tuple(group_size) if isinstance(group_size, list | tuple) else (group_size,)
         sizes = () if group_size is None else self._group_sizes or (0,)
         if not all(type(size) is int and size > 0 and not size & (size - 1) for size in sizes):
@@ -48,7 +46,6 @@ class Kernel:
         if (count := len(list(itertools.product(self._group_sizes, *self._tune.values())))) > _MOST_VARIANTS:
             raise ValueError(f"{self._name}: there are {count} combinations to tune, and the most is {_MOST_VARIANTS}")
         self._launcher = functools.lru_cache(256, typed=True)(self._new_launcher)
-        self._key, self._outside = library.remember(self), Outside(self._name, function)
 
     def __call__(self, *args: Any, grid: int | Sequence[int], **options: Any) -> None:
         if torch.compiler.is_dynamo_compiling():

@@ -115,6 +115,8 @@ class Launcher:
         """Gives the tensors that it writes."""
         if not grid or not all(isinstance(size, int) and size >= 0 for size in grid):
             raise ValueError(f"{self._name}: the grid must be one or more integers from 0 up, not {tuple(grid)}")
+        if not all(-(2**63) <= x < 2**63 for x in (*args, math.prod(grid)) if isinstance(x, int)):
+            raise OverflowError(f"{self._name}: an integer argument, or the grid's size, does not fit in 64 bits")
         types = [(args[place].element, args[place].ndim) for place in self._tensors]
         variants, sizes = self._examined(plan.target, types, len(grid)), tracing.sizes_among(args)
         written, count = tuple(args[place] for place in variants[0].written), math.prod(grid)

@@ -17,8 +17,8 @@ from torch_keel.bridge.dtypes import DTYPES, element_of
 from torch_keel.bridge.layouts import broadcast, elementwise_strides
 from torch_keel.bridge.planning import operation
 from torch_keel.custom import library, tracing
+from torch_keel.custom.authored import Authored
 from torch_keel.custom.library import NUMBERS
-from torch_keel.custom.outside import Outside
 from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.lang.arguments import flatten
 from torch_keel.lang.kernel import record
@@ -47,15 +47,19 @@ class _Function:
     is_examination: bool = False
 
     def __call__(self, *inputs: k.Value) -> Any:
+        return self.traced(inputs)[0]
+
+    def traced(self, inputs: Sequence[k.Value]) -> tuple[Any, list[torch.dtype | None]]:
+        """A value or a tuple of them, and the dtype of each that came straight from `Value.to`."""
         with tracing_with(State(tracing.real_type([self.common]), self.is_examination)):
             results = self.function(*(Value(x if x.type is k.boolean else k.cast(x, self.common.type)) for x in inputs))
             is_many = isinstance(results, list | tuple)
-            if not all(
-                isinstance(x, Value | int | float | complex) for x in (results or [None] if is_many else [results])
-            ):
+            listed = results if is_many else [results]
+            if not listed or not all(isinstance(x, Value | int | float | complex) for x in listed):
                 message = f"an elementwise function must return a value, or a tuple of values, not {results!r}"
                 raise mistake(message, tracing.first_line(self.function))
-            return tuple(alike(x)[0] for x in results) if is_many else alike(results)[0]
+            nodes = tuple(alike(x)[0] for x in listed)
+            return nodes if is_many else nodes[0], [getattr(x, "_stated", None) for x in listed]
 
 
 class _Examination(NamedTuple):
@@ -94,11 +98,10 @@ def _examine(function: Callable[..., Any], kinds: tuple[Kind, ...], default: tor
         return default if type_.is_float and not common.type.real.is_float else DTYPES[k.holder(type_)]
 
     def examined(*inputs: k.Value) -> None:
-        results = _Function(function, common, is_examination=True)(*inputs)
-        dtypes = [dtype_of(each.type) for each in (results if isinstance(results, tuple) else [results])]
-        found.append(
-            _Examination(common, dtypes, isinstance(results, tuple), Work.of(current().function.body, {}).cost)
-        )
+        results, stated = _Function(function, common, is_examination=True).traced(inputs)
+        is_many = isinstance(results, tuple)
+        dtypes = [dtype or dtype_of(x.type) for x, dtype in zip(results if is_many else [results], stated)]
+        found.append(_Examination(common, dtypes, is_many, Work.of(current().function.body, {}).cost))
 
     signature = flatten([k.Scalar(0, _type_of(kind, common)) for kind in kinds], [])
     record(examined, signature, {}, 1, _ANY_DEVICE, Lowering())
@@ -109,21 +112,17 @@ def _type_of(kind: Kind, common: k.Element) -> k.Type:
     return k.boolean if kind is bool or (isinstance(kind, tuple) and kind[0] is torch.bool) else common.type
 
 
-class Elementwise:
+class Elementwise(Authored):
     """Call it with tensors and numbers."""
 
     def __init__(self, function: Callable[..., Any], backward: Callable[..., Any] | None) -> None:
-        if not inspect.isfunction(function):
-            raise TypeError(f"torch.keel.elementwise takes Python functions, not {function!r}")
-        functools.update_wrapper(self, function)
-        self._function, self._name = function, tracing.name_of(function)
+        super().__init__(function, "elementwise")
         self._backward: Elementwise | None = (
             backward if backward is None or isinstance(backward, Elementwise) else Elementwise(backward, None)
         )
         # With the suffix, no ATen op of the same name is taken for its fallback.
         self.run = operation(self._plan, f"{self._name}.own", range(_MOST_ARGUMENTS))
         self._plain: set[tuple[type, ...]] = set()  # the types of arguments that have been found to be ordinary
-        self._key, self._outside = library.remember(self), Outside(self._name, function)
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -134,6 +133,8 @@ class Elementwise:
         return self._call_with_care(args)
 
     def _call_with_care(self, args: Sequence[Any]) -> Any:
+        if any(isinstance(x, Value) for x in args):  # another kernel calls it as a helper
+            return self._function(*args)
         for place, x in enumerate(args):
             if not isinstance(x, Tensor) and type(x) not in NUMBERS or place >= _MOST_ARGUMENTS:
                 raise TypeError(f"{self._name}: takes up to {_MOST_ARGUMENTS} tensors and Python numbers, not {x!r}")

@@ -163,6 +163,8 @@ def _count(first: k.Value, last: k.Value, step: int) -> k.Value:
 def _loop(kind: str, count: k.Value, copies: int = 1) -> Iterator[k.Value]:
     """Yields once, inside a loop that runs `count` times if the invocation has that many iterations left."""
     now, block = state(), current().block
+    if now.examination:
+        _mistakes.refuse_collecting(authors_frame())
     is_certain, allowed = not now.scopes, k.var(0, k.i32)
     start = len(block.nodes)
     now.loops_in_runs |= now.run is not None

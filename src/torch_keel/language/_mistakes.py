@@ -29,6 +29,7 @@ def _is_alive(x: object) -> bool:
 
 def _items(name: str, x: Any, depth: int = 3) -> Iterator[tuple[str, object]]:
     if depth and isinstance(x, list | tuple | dict):
+        yield f"len({name})", len(x)
         for key, each in x.items() if isinstance(x, dict) else enumerate(x):
             yield from _items(f"{name}[{key!r}]", each, depth - 1)
     else:
@@ -81,12 +82,22 @@ def _jumps(node: ast.AST, in_loop: bool = False) -> Iterator[ast.stmt]:
 
 
 @functools.lru_cache(8)
+def _nodes(source: str) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse(source)))
+    except SyntaxError:  # the file has changed, or is a notebook's cell with commands in it
+        return []
+
+
+def _source(frame: FrameType) -> str:
+    """Code that has none, as at Python's prompt, cannot be looked at."""
+    return "".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals))
+
+
+@functools.lru_cache(8)
 def _jumps_by_line(source: str) -> dict[int, ast.stmt]:
     """For the lines of each `with`, a statement inside that would leave its block."""
-    try:
-        blocks = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.With)]
-    except SyntaxError:  # the file has changed, or is a notebook's cell with commands in it
-        return {}
+    blocks = [node for node in _nodes(source) if isinstance(node, ast.With)]
     heads = [(each, range(each.lineno, (each.items[-1].context_expr.end_lineno or 0) + 1)) for each in blocks]
     return {line: jump for each, lines in heads for jump in _jumps(each) for line in lines}
 
@@ -98,7 +109,33 @@ NO_JUMPS = (
 
 
 def refuse_jumps(frame: FrameType) -> None:
-    """The frame is at a `with`. Code that has no source, as at Python's prompt, cannot be looked at."""
-    file = frame.f_code.co_filename
-    if jump := _jumps_by_line("".join(linecache.getlines(file, frame.f_globals))).get(frame.f_lineno):
-        raise mistake(NO_JUMPS, Line(file, jump.lineno))
+    """The frame is at a `with`."""
+    if jump := _jumps_by_line(_source(frame)).get(frame.f_lineno):
+        raise mistake(NO_JUMPS, Line(frame.f_code.co_filename, jump.lineno))
+
+
+@functools.lru_cache(8)
+def _collecting_lines(source: str) -> set[int]:
+    """The lines on which a comprehension, `enumerate` or `zip` takes a kernel's loop, whose body Python sees once."""
+    taken = []
+    for node in _nodes(source):
+        if isinstance(node, ast.comprehension):
+            taken.append((node.iter, node.iter))
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("enumerate", "zip"):
+            taken += [(node, each) for each in node.args]
+    return {
+        line
+        for whole, part in taken
+        if isinstance(part, ast.Call) and getattr(part.func, "attr", None) in ("range", "group_range")
+        for line in range(whole.lineno, (whole.end_lineno or 0) + 1)
+    }
+
+
+def refuse_collecting(frame: FrameType) -> None:
+    """The frame is at the start of a loop."""
+    if frame.f_lineno in _collecting_lines(_source(frame)):
+        raise mistake(
+            "Python runs this loop's body once, so a comprehension, `enumerate` or `zip` cannot take it. "
+            "Write a plain `for` statement, and keep totals in a `kl.var`",
+            Line(frame.f_code.co_filename, frame.f_lineno),
+        )

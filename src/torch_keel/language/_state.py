@@ -16,10 +16,7 @@ from torch_keel import lang as k
 from torch_keel.lang.ir import Block, Node
 from torch_keel.language._work import MOST_TRIPS, Loop, reached
 
-LEFT_EARLY = (
-    "Python left this loop before its end. For `break`, write `kl.break_if(condition)`. "
-    "For `zip` or `reversed`, write one `kl.range`, with a negative step if need be"
-)
+LEFT_EARLY = "Python left this loop before its end. For `break` or `return`, write `kl.break_if(condition)`"
 
 _local = threading.local()
 

@@ -174,11 +174,11 @@ class Value:
     It has Python's operators. For conditions, `&`, `|` and `~` take the place of `and`, `or` and `not`.
     """
 
-    __slots__ = ("_node",)
+    __slots__ = ("_node", "_stated")
     __array_ufunc__ = None
 
-    def __init__(self, node: k.Value) -> None:
-        self._node = node
+    def __init__(self, node: k.Value, stated: torch.dtype | None = None) -> None:
+        self._node, self._stated = node, stated  # the dtype that the author has just converted it to
 
     @property
     def dtype(self) -> torch.dtype:
@@ -189,7 +189,7 @@ class Value:
         """The value that a tensor of this dtype would hold, if this one were stored in it."""
         if not isinstance(dtype, torch.dtype):
             raise k.KernelError(f"`to` takes a dtype, such as torch.float32, not {dtype!r}")
-        return Value(k.rounded(unwrapped(self), element_of(dtype)))
+        return Value(k.rounded(unwrapped(self), element_of(dtype)), dtype)
 
     @property
     def real(self) -> Value:
@@ -223,7 +223,7 @@ class Value:
     def __ne__(self, other: Number) -> Value:  # type: ignore[override]
         return Value(operator.ne(*alike(self, other)))
 
-    __hash__ = object.__hash__
+    __hash__ = _refusal("a set or a dict cannot look up a kernel's value: write `(i == 1) | (i == 2)`, or `kl.where`")
 
     def __divmod__(self, other: Number) -> tuple[Value, Value]:
         return self // other, self % other
