@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from programs import python
 from torch_keel import language as kl
 from torch_keel.plans.plan import Plan
 
@@ -164,3 +165,14 @@ def test_a_large_launch_is_right_however_it_is_sliced():
     x = torch.randn(200_000)
     affine(out := empty(len(x)), x.to("keel"), 2.0, None, grid=len(x))
     assert out.cpu().equal(2 * x)
+
+
+def test_an_edited_kernel_is_not_taken_from_the_cache_on_disk(tmp_path):
+    source = """import sys, torch, torch_keel
+def helper(x): return x * int(sys.argv[1])
+def scale(x): x[0] = helper(x[0])
+torch.keel.kernel(scale)(x := torch.ones(1, device="keel"), grid=1)
+print(torch.keel.elementwise(helper)(x).item())
+"""
+    printed = [python("-c", source, factor, KEEL_CACHE_DIR=str(tmp_path)).stdout for factor in (2, 3)]
+    assert printed == ["4.0\n", "9.0\n"]

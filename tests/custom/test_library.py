@@ -115,3 +115,19 @@ def test_a_graph_break_leaves_the_kernel_alone():
         return shifted(y)
 
     same_as_eager(function, torch.randn(6), compiled=torch.compile(function))
+
+
+def test_a_graph_captures_kernels_and_their_gradients():
+    x = torch.zeros(9, device="keel", requires_grad=True)
+
+    def step():
+        y = swish(library_op(Shifted.apply(x + 1)), 1.5)
+        return y.detach(), *torch.autograd.grad(y.sum(), x)
+
+    graph = torch.keel.Graph()
+    with torch.keel.graph(graph):
+        results = step()
+    for _ in range(6):  # the later ones are replays of recorded commands
+        x.data.copy_(torch.randn(9))
+        graph.replay()
+        torch.testing.assert_close(results, step())
