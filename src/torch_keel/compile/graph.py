@@ -18,7 +18,7 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_keel.bridge import capturing, generators, keys, tensors
-from torch_keel.compile import launches, passes
+from torch_keel.compile import idioms, launches, passes
 from torch_keel.compile.segment import Segment
 from torch_keel.compile.stand_ins import NodeCapture, NotCapturedError
 from torch_keel.runtime import devices
@@ -100,6 +100,8 @@ class Graph:
     def __init__(self, module: GraphModule, backward: bool) -> None:
         graph = torch.fx.Graph()
         graph.output(graph.graph_copy(module.graph, {}))
+        if settings.fusion:
+            idioms.shorten(graph)
         passes.tolerate_layouts(graph)
         launches.write_in_place(graph)
         passes.repeat_random_numbers(graph)

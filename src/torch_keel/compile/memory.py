@@ -16,7 +16,9 @@ from torch_keel.compile.jobs import Job
 from torch_keel.runtime.storage.pool import block_size
 
 _MOST_JOBS = 256
-_LINGERS = (16, 4)  # jobs
+_LINGERS = (_MOST_JOBS, 16, 4)  # jobs
+# Beside large inputs, such as a language model's weights, a little more memory is nothing, and saves many barriers.
+_INPUT_BYTES_A_SPARE_MIB = 2**28
 _BUDGET_SHARE = 8  # a part's memory cannot be spilled while it runs, so it takes at most this share of the GPU's
 
 
@@ -93,6 +95,7 @@ def _lay_out(lives: Lives, jobs: range, largest: int, linger: int = 0) -> Layout
 def cut(capture: Capture, lives: Lives, peak: int) -> list[Layout]:
     most = capture.device.memory_stats()["budget"] // _BUDGET_SHARE
     layouts, start, largest = [], 0, capture.device.limits.largest_block
+    peak += sum(capture.sizes[: len(capture.inputs)]) // _INPUT_BYTES_A_SPARE_MIB << 20
     while start < lives.count:
         room = min(peak - lives.before[start], most)
         best, low, high = _lay_out(lives, range(start, start + 1), largest), start + 2, lives.count

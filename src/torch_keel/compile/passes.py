@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from torch_keel.bridge import generators, registry, tensors
+from torch_keel.bridge.registry import Kernel
 from torch_keel.compile import launches
 from torch_keel.ops.foreach import ON_ONE_TENSOR
 
@@ -31,6 +32,12 @@ def devices_of(*nodes: Node) -> set[torch.device]:
 
 def on_keel(*nodes: Node) -> bool:
     return any(device.type == tensors.NAME for device in devices_of(*nodes))
+
+
+def stands_for_ops(function: Kernel) -> Kernel:
+    """Marks a function that a rewrite puts in a graph. It is captured, and its launches are named, as an op's are."""
+    function._opname = function.__name__  # type: ignore[attr-defined]
+    return function
 
 
 def _with_strides(x: Tensor, shape: Any, strides: Any) -> Tensor:
@@ -102,7 +109,7 @@ def is_known(node: Node) -> bool:
     """Whether it may be run on stand-ins. Other libraries' ops may have effects that a capture would not see."""
     if isinstance(node.target, OpOverload):
         return node.target.namespace in ("aten", "prims", "keel") or node.target.name() in registry.LIBRARY_OPS
-    is_ours = node.target in (_with_strides, launches.launch)
+    is_ours = node.target in (_with_strides, launches.launch) or "_opname" in getattr(node.target, "__dict__", ())
     return is_ours or getattr(node.target, "__module__", "") in ("_operator", "math", "torch")
 
 

@@ -101,7 +101,10 @@ class _Pass(NamedTuple):
         return (images * heads, keys, group * length) if self.owns_keys else (images * heads, group * length, keys)
 
     def tiles(self, plan: Plan) -> list[Tile]:
-        return tiles.fitting(plan.target, self.job, self.sizes[1], self.owns_keys)
+        heads, rows, streamed = self.sizes
+        with k.preference():  # too little work to split: then each row gets a workgroup, so that more run at once
+            is_small = streamed <= _WORTH_SPLITTING and heads * rows <= plan.target.parallel
+        return tiles.fitting(plan.target, self.job, rows, self.owns_keys, apart=is_small and not plan.target.emulated)
 
     @property
     def is_large(self) -> bool:

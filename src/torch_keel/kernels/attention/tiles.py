@@ -58,9 +58,9 @@ def _fits(target: k.Target, job: Job, tile: Tile, owns_keys: bool) -> bool:
     )
 
 
-def fitting(target: k.Target, job: Job, rows: int, owns_keys: bool) -> list[Tile]:
-    """There are none if the heads are too large."""
-    few = _for_few_rows(target, job, rows) if rows <= _FEW_ROWS and not owns_keys else []
+def fitting(target: k.Target, job: Job, rows: int, owns_keys: bool, apart: bool = False) -> list[Tile]:
+    """There are none if the heads are too large. If there are few rows, `apart` asks for tiles of one."""
+    few = _for_few_rows(target, job, 1 if apart else rows) if rows <= _FEW_ROWS and not owns_keys else []
     if uses_tensor_cores(target, job.element):
         usual = _on_tensor_cores(target)
     else:
