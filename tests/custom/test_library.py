@@ -108,6 +108,14 @@ def test_autocast():
     assert x.grad.tolist() == [4, 4, 0]
 
 
+def test_autocast_for_an_op_that_is_defined_by_its_schema():
+    torch.library.define("keel_tests::by_schema", "(Tensor x) -> Tensor")
+    torch.library.impl("keel_tests::by_schema", "keel", shifted)
+    torch.library.register_autocast("keel_tests::by_schema", "keel", torch.float16)
+    with torch.autocast("keel"):
+        assert torch.ops.keel_tests.by_schema(torch.ones(3, device="keel")).dtype == torch.float16
+
+
 def test_a_graph_break_leaves_the_kernel_alone():
     def function(x):
         y = swish(x, 2.0)

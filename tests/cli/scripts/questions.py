@@ -66,6 +66,9 @@ double.register_fake(torch.empty_like)
 leaf = x.clone().requires_grad_()
 double(leaf).sum().backward()
 assert double(x).tolist() == torch.compile(double)(x).tolist() == [0, 2, 4, 6] and leaf.grad.tolist() == [2] * 4
+double.register_autocast("cuda", torch.bfloat16)
+with torch.autocast("cuda"):
+    assert double(x).dtype == torch.bfloat16
 
 
 def plain(x):

@@ -24,6 +24,7 @@ AT_IMPORT = (
     "lazy_bits",
     "lazy_clone",
     "lazy_modules",
+    "library_autocast",
     "nested_encoder",
     "optimizers",
     "pinned_factories",  # first, since it watches PyTorch's own `_pin_memory`
