@@ -1,5 +1,6 @@
 """Runs Python programs in fresh processes, for tests of what happens once in a process or between processes."""
 
+import ctypes
 import glob
 import os
 import shutil
@@ -28,8 +29,14 @@ def keel(*arguments, **options):
     return python("-m", "torch_keel.cli", *arguments, **options)
 
 
+def _skip_under_wine():
+    if sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version"):
+        pytest.skip("Wine passes Vulkan to Linux's loader, which does not see a Windows program's VK_DRIVER_FILES")
+
+
 def two_devices(folder):
     """Variables that give two software devices: the loader lists a driver once for each of its manifests."""
+    _skip_under_wine()
     chosen = os.environ.get("VK_DRIVER_FILES", "").split(os.pathsep)
     manifests = [path for path in chosen if "lvp" in path] or glob.glob("/usr/share/vulkan/icd.d/lvp_icd*.json")
     if not manifests:
@@ -39,5 +46,6 @@ def two_devices(folder):
 
 
 def no_driver(folder):
+    _skip_under_wine()
     absent = str(folder / "absent.json")
-    return {"VK_DRIVER_FILES": absent, "VK_ICD_FILENAMES": absent, "CUDA_VISIBLE_DEVICES": ""}
+    return {"VK_DRIVER_FILES": absent, "VK_ICD_FILENAMES": absent, "KEEL_DRIVER": "vulkan", "CUDA_VISIBLE_DEVICES": ""}

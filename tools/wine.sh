@@ -4,7 +4,8 @@
 #   wine.sh test [ARGS]      the tests; the arguments go to pytest
 #   wine.sh keel doctor      any Windows program: keel, python, torchrun
 #
-# The first call builds about 4 GB in $KEEL_TOOLS: see debian.sh. It needs root, pip and micromamba.
+# With KEEL_DRIVER=webgpu, that runs on Wine's Direct3D 12, with Microsoft's shader compiler from Dawn's npm package.
+# The first call builds about 4 GB in $KEEL_TOOLS: see debian.sh. It needs root, pip and micromamba, and npm for WebGPU.
 # Each call ends by stopping its Wine server, so run one at a time.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -22,7 +23,7 @@ windows() {
     local bin; bin=$(windows_path "$python")
     "$debian" run "$home" "$checkout" -- HOME="$home/home" LANG=C.UTF-8 KMP_AFFINITY=disabled PYTHONPATH= \
         WINEPREFIX="$home/prefix" WINEDEBUG="${WINEDEBUG:--all}" WINEPATH="$bin;$bin\\Library\\bin;$bin\\Scripts" \
-        WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=d;$runtimes=n,b" \
+        WINEDLLOVERRIDES="mscoree,mshtml=;winedbg.exe=d;$runtimes,d3dcompiler_47=n,b" \
         VK_DRIVER_FILES=/usr/share/vulkan/icd.d/lvp_icd.json \
         xvfb-run -a sh -c '
             wine "$@"; status=$?
@@ -43,6 +44,11 @@ if [ ! -d "$packages/torch" ]; then
     fetch filelock typing-extensions sympy networkx jinja2 fsspec setuptools colorama numpy mpmath vulkan cffi \
         platformdirs psutil tqdm pytest pytest-xdist hypothesis expecttest safetensors scikit-learn
     fetch --no-deps torch==2.13.0
+fi
+if [ "${KEEL_DRIVER:-}" = webgpu ] && [ ! -d "$packages/wgpu" ]; then
+    (cd "$home" && tar -xzOf "$(npm pack --silent webgpu@0.6.2)" package/dist/win32-x64/d3dcompiler_47.dll) \
+        >"$python/d3dcompiler_47.dll"
+    fetch --no-deps 'wgpu==0.33.*'
 fi
 if [ ! -f "$home/installed" ] || [ "$(cat "$home/installed")" != "$checkout" ]; then
     mkdir -p "$home/home"

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import torch_keel
+from programs import no_driver
 from torch_keel.drivers.vulkan import api
 from torch_keel.runtime import disk_cache
 from torch_keel.settings import Settings, settings
@@ -61,7 +62,6 @@ def test_interrupts_forks_and_exit_with_work_in_flight():
 
 
 def test_without_a_driver_import_works_and_first_use_says_what_to_do(tmp_path):
-    nothing = str(tmp_path / "none.json")
     source = """
         assert not torch.keel.is_available()
         try:
@@ -69,7 +69,7 @@ def test_without_a_driver_import_works_and_first_use_says_what_to_do(tmp_path):
         except RuntimeError as error:
             print(error)
     """
-    assert "no usable GPU" in run(source, VK_DRIVER_FILES=nothing, VK_ICD_FILENAMES=nothing)
+    assert "no usable GPU" in run(source, **no_driver(tmp_path))
 
 
 def test_a_training_step_is_silent_under_the_validation_layer():
