@@ -22,8 +22,8 @@ def test_a_cuda_script_learns_as_on_the_cpu(tmp_path):
     assert ours["ms"] > 0 and ours["peak"] > 0
 
 
-def test_cuda_idioms():
-    keel("run", Path(sys.executable).name, SCRIPTS / "idioms.py")  # by way of a command, as for torchrun
+def test_cuda_idioms(tmp_path):
+    keel("run", Path(sys.executable).name, SCRIPTS / "idioms.py", tmp_path)  # by way of a command, like torchrun
 
 
 def test_questions_and_libraries_kernels():

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -103,7 +104,8 @@ for name in torch.cuda.__all__:
         except NotImplementedError as error:
             assert "cannot run on Keel" in str(error), name
 
-torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+store = torch.distributed.FileStore(os.path.join(sys.argv[1], "store"), 1)
+torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
 torch.distributed.all_reduce(placed[0])
 assert torch.distributed.get_backend() == "gloo" and placed[0].cpu().equal(x)
 assert torch.distributed.init_device_mesh("cuda", (1,)).device_type == "keel"

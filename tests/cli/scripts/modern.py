@@ -45,19 +45,20 @@ def train(model, optimizer, scheduler, scaler):
     report.update(device=str(logits.device), dtype=str(logits.dtype))
 
 
-report = {"losses": []}
-parts = build()
-train(*parts)
-torch.save([part.state_dict() for part in parts], sys.argv[1])
-parts = build()
-for part, state in zip(parts, torch.load(sys.argv[1], map_location=device)):
-    part.load_state_dict(state)
-if on_gpu:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    start.record()
-train(*parts)
-if on_gpu:
-    end.record()
-    torch.cuda.synchronize()
-    report.update(ms=start.elapsed_time(end), peak=torch.cuda.max_memory_allocated(device))
-print(json.dumps(report))
+if __name__ == "__main__":  # on Windows and macOS, a worker imports this file
+    report = {"losses": []}
+    parts = build()
+    train(*parts)
+    torch.save([part.state_dict() for part in parts], sys.argv[1])
+    parts = build()
+    for part, state in zip(parts, torch.load(sys.argv[1], map_location=device)):
+        part.load_state_dict(state)
+    if on_gpu:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+    train(*parts)
+    if on_gpu:
+        end.record()
+        torch.cuda.synchronize()
+        report.update(ms=start.elapsed_time(end), peak=torch.cuda.max_memory_allocated(device))
+    print(json.dumps(report))
