@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torch_keel.custom import library, listing, tracing
 from torch_keel.custom.authored import Authored
@@ -48,9 +49,9 @@ class Kernel(Authored):
         self._launcher = functools.lru_cache(256, typed=True)(self._new_launcher)
 
     def __call__(self, *args: Any, grid: int | Sequence[int], **options: Any) -> None:
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             return launch_in_graph(self._key, *args, grid=grid, **options)
-        self._launcher_for(args, options)(args, _axes(grid))
+        self._launcher_for(args, options).launch(args, (grid,) if type(grid) is int else _axes(grid))
 
     def source(self, *args: Any, grid: int | Sequence[int], **options: Any) -> str:
         """The code that this launch would run, for a person to read."""
@@ -94,7 +95,7 @@ class Kernel(Authored):
 def launch_in_graph(key: str, /, *args: Any, grid: Any, **options: Any) -> None:
     """Dynamo puts this call into its graph. AOTAutograd then runs it on fake tensors, and records its ops."""
     constants = {name: _constant(value) for name, value in options.items()}
-    library.recall(key)._launcher_for(args, constants)(args, _axes(grid))
+    library.recall(key)._launcher_for(args, constants).launch(args, _axes(grid))
 
 
 def _axes(grid: Any) -> Sequence[int]:

@@ -23,7 +23,6 @@ from torch_keel.language._tensors import TooLargeError
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 from torch_keel.runtime import devices
-from torch_keel.runtime.storage.leases import number_of
 from torch_keel.warn import warn
 
 _bump_versions = torch._C._increment_version
@@ -43,13 +42,13 @@ class Launcher:
         self._examinations: dict[object, list[Examination]] = {}
         self._is_plain = all(kinds[place] in tensors.PLAIN for place in self._tensors)
 
-    def __call__(self, args: Sequence[Any], grid: Sequence[int]) -> None:
+    def launch(self, args: Sequence[Any], grid: Sequence[int]) -> None:
         # The first examination is made outside the planner, so that a debugger and Ctrl-C work in the author's code.
-        if self._is_plain and self._examinations and library.are_ordinary(args):
-            if len({number_of(args[place].data_ptr()) for place in self._tensors}) == len(self._tensors):
-                _bump_versions(self._op(grid, *args))
-                return
-        self._launch_with_care(list(args), grid)
+        places = self._tensors
+        if self._is_plain and self._examinations and library.ordinary_storages(args, places) == len(places):
+            _bump_versions(self._op(grid, *args))
+        else:
+            self._launch_with_care(list(args), grid)
 
     def _launch_with_care(self, args: list[Any], grid: Sequence[int]) -> None:
         written = self._written(args, grid)

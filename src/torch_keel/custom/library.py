@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_keel.bridge import tensors
+from torch_keel.runtime.storage.leases import number_of
 
 _library = torch.library.Library("keel", "DEF")
 _library.define("launch(str key, Tensor(a!)[] written, Tensor[] read, Scalar[] numbers, SymInt[] grid) -> ()")
@@ -49,21 +50,22 @@ def is_lazy(x: Tensor) -> bool:
     return x.is_conj() or x.is_neg() or x._is_zerotensor()
 
 
-def are_ordinary(args: Sequence[Any]) -> bool:
-    """Whether a call with plain tensors and numbers may go straight to its plan."""
-    has_gradients = torch.is_grad_enabled()
-    for x in args:
-        if type(x) in tensors.PLAIN and ((has_gradients and x.requires_grad) or is_lazy(x) or not _is_dense(x)):
-            return False
-    return not is_watched()
-
-
-def _is_dense(x: Tensor) -> bool:
-    return x.layout is torch.strided and not x.is_nested
+def ordinary_storages(args: Sequence[Any], places: Sequence[int]) -> int:
+    """How many storages the plain tensors at these places have, or 0 unless the call may go straight to its plan."""
+    has_gradients, numbers = torch.is_grad_enabled(), set()
+    try:
+        for place in places:
+            x = args[place]
+            if (has_gradients and x.requires_grad) or x.is_conj() or x.is_neg():
+                return 0
+            numbers.add(number_of(x.data_ptr()))
+    except RuntimeError:  # a sparse tensor has no pointer
+        return 0
+    return 0 if 0 in numbers or is_watched() else len(numbers)  # zeros that have no memory have a null one
 
 
 def device_index(name: str, given: Sequence[Tensor]) -> int:
-    if not all(_is_dense(x) and not x.is_quantized for x in given):
+    if not all(x.layout is torch.strided and not (x.is_nested or x.is_quantized) for x in given):
         raise TypeError(f"{name}: a kernel cannot take a sparse, nested or quantized tensor. Pass its dense parts")
     found = {x.device: None for x in given}
     if len(found) != 1 or not tensors.is_ours(given[0]):

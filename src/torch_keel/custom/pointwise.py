@@ -122,13 +122,13 @@ class Elementwise(Authored):
         )
         # With the suffix, no ATen op of the same name is taken for its fallback.
         self.run = operation(self._plan, f"{self._name}.own", range(_MOST_ARGUMENTS))
-        self._plain: set[tuple[type, ...]] = set()  # the types of arguments that have been found to be ordinary
+        self._places: dict[tuple[type, ...], list[int]] = {}  # of the tensors, by types of arguments that are plain
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return call_in_graph(self._key, *args)
         self._outside.require_unchanged()
-        if (*map(type, args),) in self._plain and library.are_ordinary(args):
+        if library.ordinary_storages(args, self._places.get((*map(type, args),), ())):
             return self.run(*args)
         return self._call_with_care(args)
 
@@ -146,7 +146,7 @@ class Elementwise(Authored):
             library.refuse_gradients(self._name, args, "Give torch.keel.elementwise a `backward` function")
         args = [x.clone() if isinstance(x, Tensor) and library.is_lazy(x) else x for x in args]
         if all(type(x) in tensors.PLAIN for x in given) and not library.is_watched():
-            self._plain.add((*map(type, args),))
+            self._places[(*map(type, args),)] = [place for place, x in enumerate(args) if isinstance(x, Tensor)]
             return self.run(*args)
         results = library.elementwise(self, args)
         return tuple(results) if self.examined(args).is_many else results[0]
