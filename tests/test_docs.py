@@ -10,7 +10,7 @@ import torch
 from programs import ROOT, python
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if page.exists()]
-RECIPES = ROOT / "docs" / "libraries.md"
+RECIPES = [ROOT / "docs" / "libraries.md", ROOT / "docs" / "large-models.md"]
 KERNELS = ROOT / "docs" / "kernels.md"  # tests/custom runs its code
 
 
@@ -23,12 +23,12 @@ def read(page):
 
 
 def recipes():
-    sections = [section.split("\n", 1) for section in read(RECIPES).split("\n## ")[1:]]
+    sections = [section.split("\n", 1) for page in RECIPES for section in read(page).split("\n## ")[1:]]
     return [pytest.param(code_in(text), id=title) for title, text in sections if code_in(text)]
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if p not in (RECIPES, KERNELS) and code_in(read(p))], ids=lambda page: page.name
+    "page", [p for p in PAGES if p not in (*RECIPES, KERNELS) and code_in(read(p))], ids=lambda page: page.name
 )
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     (tmp_path / "page.py").write_text(code_in(read(page)), encoding="utf-8")

@@ -6,12 +6,15 @@ import io
 import json
 import pickle
 import time
+import types
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from torch_keel.frontend.patches import compiled_generation
 
 
 def reloaded(value, zipped=True):
@@ -237,3 +240,16 @@ def test_an_encoder_with_padding_in_inference(padding):
         expected = encoder(x, src_key_padding_mask=padding)
         got = encoder.to("keel")(x.to("keel"), src_key_padding_mask=padding.to("keel"))
     torch.testing.assert_close(got.cpu(), expected)
+
+
+def test_generate_compiles_on_keel_if_its_other_conditions_hold():
+    class GenerationMixin:
+        def __init__(self, device, is_static):
+            self.device, self.is_static = torch.device(device), is_static
+
+        def _valid_auto_compile_criteria(self):
+            return self.device.type == "cuda" and self.is_static
+
+    compiled_generation._patch(types.SimpleNamespace(GenerationMixin=GenerationMixin))
+    models = [GenerationMixin("keel", True), GenerationMixin("keel", False), GenerationMixin("cpu", True)]
+    assert [model._valid_auto_compile_criteria() for model in models] == [True, False, False]

@@ -18,6 +18,8 @@ class _OnAListedDevice:
 
     def __init__(self, model: object) -> None:
         self._model = model
+        if type(getattr(model, "hf_quantizer", None)).__name__ == "Bnb4BitHfQuantizer":
+            self.hf_quantizer = None  # transformers says that it cannot be compiled, but Keel's ops for it can
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
