@@ -74,10 +74,10 @@ class _Stretch:
     def scan(self, inputs: list[Any]) -> tuple[Any, list[Any], list[int]]:
         """The key of the inputs' segment, and each one's storage and byte offset."""
         pointers = [x.data_ptr() if isinstance(x, Tensor) else 0 for x in inputs]
-        storages = list(map(leases.by_number.get, map(leases.number_of, pointers)))
-        offsets = list(map(leases.offset_of, pointers))
+        storages, offsets = leases.locate_all(pointers)
         ours = list(itertools.compress(inputs, storages))
-        key = [self._layouts(ours), bytes(map(keys.misalignment, offsets)), devices.get(self.index)]
+        misaligned = bytes(map(keys.misalignment, offsets)) if any(offsets) else bytes(len(offsets))
+        key = [self._layouts(ours), misaligned, devices.get(self.index)]
         key += (settings.fusion, settings.recover, torch._C._get_deterministic_algorithms())
         if len(ours) < len(inputs):
             key += [(i, _described(x)) for i, x in enumerate(inputs) if not storages[i]]

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from harness import same_as_cpu
+from torch_keel.kernels.gemm import matmul
 
 CLOSE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -24,6 +25,16 @@ def test_int4(tokens, rows, columns, group, inner_tiles, dtype):
     (given, weights), x = int4(rows, columns, group, inner_tiles, dtype), (torch.randn(tokens, columns) / 4).to(dtype)
     got = torch._weight_int4pack_mm(x.to("keel"), *given)
     torch.testing.assert_close(got.cpu(), (x.float() @ weights.T).to(dtype), rtol=CLOSE[dtype], atol=CLOSE[dtype])
+
+
+def test_a_long_prompt_expands_some_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr(matmul, "_WORTH_EXPANDING", 8)
+    monkeypatch.setattr(matmul, "uses_tensor_cores", lambda *_: True)
+    x, weights, scales = torch.randn(9, 32), torch.randint(-128, 128, (77, 32), dtype=torch.int8), torch.rand(77)
+    got = torch._weight_int8pack_mm(*(each.to("keel") for each in (x, weights, scales)))
+    torch.testing.assert_close(got.cpu(), x @ weights.float().T * scales, rtol=1e-4, atol=1e-3)
+    given, weights = int4(72, 32, 32, 2, torch.float32)
+    torch.testing.assert_close(torch._weight_int4pack_mm(x.to("keel"), *given).cpu(), x @ weights.T)
 
 
 def test_int4_is_laid_out_as_on_cuda():

@@ -13,7 +13,8 @@ from torch_keel.kernels.attention import composed, flex, passes, tiles
 from torch_keel.kernels.attention.engine import Job, Tile
 from torch_keel.kernels.attention.operands import Operand
 from torch_keel.kernels.attention.problem import Attention
-from torch_keel.kernels.gemm.tiles import uses_tensor_cores
+from torch_keel.kernels.attention.tensor_cores import TensorCores
+from torch_keel.kernels.gemm.tiles import TENSOR_CORE_GAIN, uses_tensor_cores
 from torch_keel.kernels.general.coordinates import Strided, ceil_div, pieces
 from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.kernels.general.reduce import reduce
@@ -161,6 +162,8 @@ class _Pass(NamedTuple):
             cost, groups = tile.rows * streamed * depth / tile.size, math.prod(outer) * splits * count
             # Keys past the last query have nothing to do.
             varies = bool(visits) or (a.causal and self.owns_keys and end > 2 * a.scores[3])
+            if visits and tile.engine is TensorCores:  # its time cannot be learnt, so the cost alone sets its slices
+                cost /= TENSOR_CORE_GAIN
             given = (scoring, share, *arguments(*map(Operand.of, written)))
             plan.launch(kernel, groups, tile.size, *given, cost=cost, varies=varies, tile=tile, job=job)
 

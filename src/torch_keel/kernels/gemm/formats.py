@@ -42,13 +42,11 @@ class Format(Protocol):
     def decode(self, fetched: Values, count: int, /) -> Decoded: ...
 
 
-def _field(word: Value, shift: int, bits: int, less: int) -> Value:
-    """Some bits of a word as a float, less a number. They become a float's fraction, since converting is slow."""
-    if shift + bits > 23:
-        word, shift = word >> 16, shift - 16
-    fraction = word & (((1 << bits) - 1) << shift)
+def _signed_byte(word: Value, place: int) -> Value:
+    """As a float. Its bits, plus 128, become the end of a float's fraction, since converting is slow."""
+    half, shift = (word ^ 0x80808080) >> 16 * (place // 2), 8 * (place % 2)
     with k.exact():
-        return k.bitcast(fraction | ((127 + 23 - shift) << 23), k.f32) - (2.0 ** (23 - shift) + less)
+        return k.bitcast((half & (0xFF << shift)) | ((127 + 23 - shift) << 23), k.f32) - (2.0 ** (23 - shift) + 128)
 
 
 class Elements(NamedTuple):
@@ -71,7 +69,7 @@ class Elements(NamedTuple):
     def decode(self, fetched: Values, count: int) -> Decoded:
         element = self.matrix.buffer.element
         if element is k.int8:
-            return Decoded([_field(fetched[i // 4] ^ 0x80808080, 8 * (i % 4), 8, 128) for i in range(count)])
+            return Decoded([_signed_byte(fetched[i // 4], i % 4) for i in range(count)])
         return Decoded([self.meaning(x) if self.meaning else x for x in k.decode(fetched, element, count)])
 
 
@@ -101,8 +99,11 @@ class Tiles(NamedTuple):
         return codes + self.scales.load_words((first // self.group * self.rows + row) * 2, 2)
 
     def decode(self, fetched: Values, count: int) -> Decoded:
-        levels = [_field(fetched[lane], shift, 4, 8) for lane, shift in map(tile_place, range(count))]
-        return Decoded(levels, *k.decode(fetched[4:], self.scales.element, 2))
+        """Masked, a word is two halves so small that they are denormal: each is its code times 2^-24."""
+        pairs = [(fetched[lane] >> shift) & 0x000F000F for lane, shift in map(tile_place, range(0, count, 2))]
+        scale, zero = k.decode(fetched[4:], self.scales.element, 2)
+        with k.exact():
+            return Decoded(k.decode(pairs, k.float16, count), scale * 2.0**24, zero - 8 * scale)
 
 
 def tile_place(weight: int) -> tuple[int, int]:

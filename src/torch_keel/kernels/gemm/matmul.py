@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from torch_keel import lang as k
 from torch_keel.kernels.gemm.formats import Format
 from torch_keel.kernels.gemm.operands import Matrix
-from torch_keel.kernels.gemm.packed import Packed
+from torch_keel.kernels.gemm.packed import Packed, expand
 from torch_keel.kernels.gemm.product import product
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
+from torch_keel.kernels.general.coordinates import pieces
 from torch_keel.kernels.general.elementwise import contiguous, elementwise
 from torch_keel.kernels.general.functions import Function
 from torch_keel.kernels.general.reduce import reduce
@@ -21,6 +22,9 @@ from torch_keel.plans.view import View, dense_strides
 _THIN = 2  # rows or columns; so few are bound by memory, and a tile would be nearly empty
 _TINY = 64  # results in one matrix
 _WORTH_SPLITTING = 512  # rows, columns and depth
+# Each tile of tokens decodes the weights again. From so many, tensor cores are quicker if some rows are decoded into
+# scratch first. That takes a few times the input's memory.
+_WORTH_EXPANDING, _EXPANDED_A_TOKEN = 512, 4
 
 
 def _times(a: Value, b: Value) -> Value:
@@ -62,8 +66,17 @@ def multiply_packed(
     plan: Plan, out: View, x: View, weights: Format, finish: Function | None = None, extras: Sequence[object] = ()
 ) -> View:
     """out[m, n] = finish(x[m, :] . weights[n, :], *extras)."""
-    left = Matrix.of(contiguous(plan, x), 0, 1, along_depth=True)
-    product(plan, [out], (0, 1), left, Packed(weights), x.shape[1], finish, extras)
+    (tokens, depth), rows = x.shape, out.shape[1]
+    if tokens < _WORTH_EXPANDING or not uses_tensor_cores(plan.target, x.element):
+        left = Matrix.of(contiguous(plan, x), 0, 1, along_depth=True)
+        product(plan, [out], (0, 1), left, Packed(weights), depth, finish, extras)
+        return out
+    most = _EXPANDED_A_TOKEN * tokens // _WORTH_EXPANDING * _WORTH_EXPANDING
+    scratch = plan.empty((min(rows, most), depth), x.element)
+    for top, count in pieces(rows, most):
+        expand(plan, part := scratch.narrow(0, 0, count), weights, top)
+        mine = [e.expand(out.shape).narrow(1, top, count) if isinstance(e, View) else e for e in extras]
+        multiply(plan, [out.narrow(1, top, count)], x, part, finish, mine)
     return out
 
 

@@ -1,4 +1,4 @@
-"""Packed weights as a product's right operand. They are decoded on their way in, and never written out as floats."""
+"""Packed weights as a product's right operand. They are decoded on their way into a tile, or into a register."""
 
 from __future__ import annotations
 
@@ -135,12 +135,13 @@ def suits_few(weights: Packed, sizes: Sequence[int]) -> bool:
 def _share(target: k.Target, run: int, tokens: int, rows: int, depth: int) -> Share:
     with k.preference():
         tokens, runs = k.preferred(min(_MOST_TOKENS, power_of_two(tokens))), ceil_div(depth, run)
-        size = target.group_size(64 if target.emulated or runs < 32 else 256)
         if target.emulated:
-            return Share(size, tokens, 1, 1)
-        # Rows share the loads of the left operand, but the device must be full first.
-        own = 2 if rows * tokens >= 4 * _ROWS_TOGETHER * target.parallel else 1
-        return Share(size, tokens, own, 2 if tokens == 1 and runs * _ROWS_TOGETHER >= 2 * size else 1)
+            return Share(target.group_size(64), tokens, 1, 1)
+        # An invocation's rows share its loads of the left operand, but every core must have work first.
+        each_core = rows // (_ROWS_TOGETHER * target.parallel)
+        own = 4 if each_core >= 32 and tokens <= 2 else 2 if each_core >= 2 else 1
+        size = target.group_size(64 if runs < 32 else 256 if runs < 128 or each_core >= 8 or tokens > 2 else 512)
+        return Share(size, tokens, own, 2 if own * tokens == 1 and runs * _ROWS_TOGETHER >= 2 * size else 1)
 
 
 def launch_for_few(plan: Plan, left: Matrix, weights: Packed, result: Result, sizes: Sequence[int]) -> None:
@@ -153,16 +154,16 @@ def launch_for_few(plan: Plan, left: Matrix, weights: Packed, result: Result, si
     plan.launch(product_for_few, groups, share.size, *arguments, cost=cost, share=share)
 
 
-def expansion(out: Run, weights: Format, count: Value, columns: QuickDivisor, *, width: int) -> None:
+def expansion(out: Run, weights: Format, top: Value, count: Value, columns: QuickDivisor, *, width: int) -> None:
     weights, first = weights.opened(), k.global_id() * width
     with k.when(first < count):
         row, column = divmod(first, columns)
-        out.store([row, column], weights.decode(weights.fetch(row, column, width), width).weights)
+        out.store([row, column], weights.decode(weights.fetch(top + row, column, width), width).weights)
 
 
-def expand(plan: Plan, out: View, weights: Format) -> None:
-    """Writes the weights out, as [rows, columns]."""
+def expand(plan: Plan, out: View, weights: Format, top: int = 0) -> None:
+    """Writes out the rows of the weights from `top` on."""
     width, size = min(weights.width, 8), plan.target.group_size()
-    arguments = Run.of(out, width), weights, out.numel, k.Divisor(out.shape[1])
+    arguments = Run.of(out, width), weights, top, out.numel, k.Divisor(out.shape[1])
     plan.launch(expansion, ceil_div(out.numel, size * width), size, *arguments, cost=8 * width, width=width)
     plan.overwrote(out)

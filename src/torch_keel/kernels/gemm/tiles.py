@@ -56,7 +56,7 @@ _ON_TENSOR_CORES_IN_FEW_REGISTERS = {
 }
 _MOST_MATRICES = 16  # of sums, in one subgroup's registers
 _BESIDE_SUMS = 64  # registers, for operands on their way and their addresses
-_TENSOR_CORE_GAIN = 7
+TENSOR_CORE_GAIN = 7
 _STARTING_DEPTH = 48  # a tile's first fetch and its epilogue cost about as much as this much depth
 _PARTIAL_SUM = 0.4  # writing and reading one, in multiplications on one core
 _SECOND_LAUNCH = 6e5
@@ -78,7 +78,7 @@ def _on_tensor_cores(target: k.Target) -> dict[Tile, float]:
     most = min(_MOST_MATRICES * shape[0] * shape[1], (target.registers - _BESIDE_SUMS) * target.subgroup_size)
     tiles = _ON_TENSOR_CORES_IN_FEW_REGISTERS if has_few_registers(target) else _ON_TENSOR_CORES
     return {
-        t._replace(matrix=shape): _TENSOR_CORE_GAIN * s for t, s in tiles.items() if t.own_rows * t.own_columns <= most
+        t._replace(matrix=shape): TENSOR_CORE_GAIN * s for t, s in tiles.items() if t.own_rows * t.own_columns <= most
     }
 
 

@@ -7,6 +7,7 @@ bits a byte offset.
 from __future__ import annotations
 
 import itertools
+import operator
 import weakref
 from collections.abc import Callable
 
@@ -27,6 +28,12 @@ def number_of(pointer: int) -> int:
 
 def offset_of(pointer: int) -> int:
     return pointer & (MOST_BYTES - 1)
+
+
+def locate_all(pointers: list[int]) -> tuple[list[Storage | None], list[int]]:
+    """The storage and the offset of each, with no call of Python for one: a model has hundreds, and the GPU waits."""
+    numbers = map(operator.rshift, pointers, itertools.repeat(_OFFSET_BITS))
+    return list(map(by_number.get, numbers)), list(map(operator.and_, pointers, itertools.repeat(MOST_BYTES - 1)))
 
 
 def pointer_to(number: int) -> int:
