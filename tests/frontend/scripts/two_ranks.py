@@ -22,7 +22,7 @@ warnings.simplefilter("ignore", FutureWarning)
 rank = int(os.environ["RANK"])
 torch.keel.set_device(rank % torch.keel.device_count())
 with pytest.raises(RuntimeError, match="gloo"):
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("nccl", f"{sys.argv[1]}-{rank}", rank=0, world_size=1)
 dist.init_process_group("gloo", sys.argv[1], timedelta(minutes=5), 2, rank)
 
 
