@@ -253,3 +253,20 @@ def test_generate_compiles_on_keel_if_its_other_conditions_hold():
     compiled_generation._patch(types.SimpleNamespace(GenerationMixin=GenerationMixin))
     models = [GenerationMixin("keel", True), GenerationMixin("keel", False), GenerationMixin("cpu", True)]
     assert [model._valid_auto_compile_criteria() for model in models] == [True, False, False]
+
+
+@pytest.mark.parametrize("values", [[1.5, -2.25], [1e-6, 3e9], [4.0, float("nan")]])
+def test_printing_needs_no_float64_on_the_device(values):
+    seen = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(result := function(*args, **(kwargs or {})))
+            return result
+
+    x = torch.tensor(values)
+    on_device = x.to("keel")
+    with Watch():
+        text = torch._tensor_str._str(on_device)
+    assert text == repr(x)[:-1] + ", device='keel:0')"
+    assert {each.device.type for each in seen if getattr(each, "dtype", None) is torch.float64} == {"cpu"}

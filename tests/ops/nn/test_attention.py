@@ -118,7 +118,7 @@ def test_a_longer_sequence_takes_no_longer_in_a_workgroup_and_memory_is_linear()
 
 def test_key_and_value_gradients_apart(launched, monkeypatch):
     fitting = tiles.fitting
-    monkeypatch.setattr(tiles, "fitting", lambda t, job, *rest: fitting(t, job, *rest) * (len(job.summed) == 1))
+    monkeypatch.setattr(tiles, "fitting", lambda t, job, *a, **k: fitting(t, job, *a, **k) * (len(job.summed) == 1))
     same_as_formula(*operands(6, 19, 20), is_causal=True, enable_gqa=True)
     assert launched.count("key_gradients") == 2
 
@@ -135,7 +135,7 @@ def test_large_heads_are_composed(launched, monkeypatch):
 def test_dropout_uses_one_mask_forward_and_backward(launched, monkeypatch, dtype, composed_pass):
     fitting = tiles.fitting
     monkeypatch.setattr(
-        tiles, "fitting", lambda t, job, *rest: fitting(t, job, *rest) * (len(job.owned) != composed_pass)
+        tiles, "fitting", lambda t, job, *a, **k: fitting(t, job, *a, **k) * (len(job.owned) != composed_pass)
     )
     query, key, value = operands(4, 35, 24, (8, 24), dtype)
     options = {"dropout_p": 0.25, "enable_gqa": True}

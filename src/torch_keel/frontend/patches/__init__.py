@@ -29,6 +29,7 @@ AT_IMPORT = (
     "optimizers",
     "pinned_factories",  # first, since it watches PyTorch's own `_pin_memory`
     "pinned_memory",
+    "printing",
     "process_group",
     "record_stream",
     "safetensors_device",
