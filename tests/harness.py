@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_keel.bridge.planning import operation
 from torch_keel.drivers.limits import limits_of
+from torch_keel.drivers.makers import INTEL, REGISTERS
 from torch_keel.lang.spirv import to_spirv
 from torch_keel.runtime import devices
 
@@ -44,6 +45,12 @@ def _as_gpu(adapter):
     adapter, limits = _checked(adapter)
     target = replace(limits.target, emulated=False, mesa_bugs=False, parallel=128, registers=255)
     return adapter, replace(limits, target=target)
+
+
+def _as_intel(adapter):
+    """The variants that a GPU with few registers gets."""
+    adapter, limits = _as_gpu(adapter)
+    return adapter, replace(limits, target=replace(limits.target, registers=REGISTERS[INTEL]))
 
 
 def _words(adapter):
@@ -84,6 +91,7 @@ LIMITS = {
     "tiny": _tiny,
     "bare": _bare,
     "gpu": _as_gpu,
+    "intel": _as_intel,
     "words": _words,
     "apple": _as_apple,
 }

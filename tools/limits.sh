@@ -3,7 +3,7 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 status=0
-for limits in tiny bare gpu words apple plain; do
+for limits in tiny bare gpu intel words apple plain; do
     echo "== $limits"
     python -m pytest -q tests/{ops,bridge,lang} --limits "$limits" "$@" || status=1
 done

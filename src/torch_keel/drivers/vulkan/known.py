@@ -113,6 +113,12 @@ FACTS = (
         traits=("mesa_bugs", "slow_matrices"),
     ),
     Fact(
+        lambda it: it.driver == _LLVMPIPE and it.subgroups.least > 8,
+        "with subgroups of 16, it crashes while it compiles matrices",
+        "the check of matrices, on Mesa 26.2 with LP_NATIVE_VECTOR_WIDTH=512",
+        withholds=_MATRICES,
+    ),
+    Fact(
         lambda it: it.vendor not in (AMD, INTEL, NVIDIA) and it.driver != _LLVMPIPE,
         "this maker's matrices are not known to be hardware",
         "no report",

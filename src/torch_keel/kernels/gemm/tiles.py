@@ -47,12 +47,14 @@ _ON_TENSOR_CORES = {
     Tile(128, 32, 32, 32, 32, 2): 0.45,
     Tile(32, 32, 32, 16, 16, 2): 0.25,
 }
-# With few registers, a subgroup spills if it has more than 16 x 16 sums. These speeds are estimates too.
+# With few registers, more sums for a subgroup spill, and so do more elements for a lane to gather. These speeds are
+# estimates too.
 _ON_TENSOR_CORES_IN_FEW_REGISTERS = {
     Tile(64, 128, 32, 16, 16, 2): 0.5,
     Tile(64, 64, 32, 16, 16, 2): 0.45,
-    Tile(128, 32, 32, 16, 16, 2): 0.4,
-    Tile(32, 32, 32, 16, 16, 2): 0.25,
+    Tile(32, 128, 32, 8, 16, 2): 0.35,
+    Tile(128, 32, 32, 8, 16, 2): 0.35,
+    Tile(32, 32, 32, 8, 16, 2): 0.25,
 }
 _MOST_MATRICES = 16  # of sums, in one subgroup's registers
 _BESIDE_SUMS = 64  # registers, for operands on their way and their addresses
@@ -77,9 +79,8 @@ def _on_tensor_cores(target: k.Target) -> dict[Tile, float]:
     shape = target.matrix_shapes[0]
     most = min(_MOST_MATRICES * shape[0] * shape[1], (target.registers - _BESIDE_SUMS) * target.subgroup_size)
     tiles = _ON_TENSOR_CORES_IN_FEW_REGISTERS if has_few_registers(target) else _ON_TENSOR_CORES
-    return {
-        t._replace(matrix=shape): TENSOR_CORE_GAIN * s for t, s in tiles.items() if t.own_rows * t.own_columns <= most
-    }
+    tiles = {t: s for t, s in tiles.items() if t.own_rows >= shape[0] and t.own_rows * t.own_columns <= most}
+    return {t._replace(matrix=shape): TENSOR_CORE_GAIN * s for t, s in tiles.items()}
 
 
 def _in_registers(target: k.Target, type_: k.Type, gathers: bool) -> dict[Tile, float]:
