@@ -90,7 +90,7 @@ def test_dynamic_shapes_are_planned_once_they_repeat_and_few_are_kept(notes, mon
         return (x * x.shape[0]).view(-1)[: x.shape[0] + 1].sum()
 
     compiled = torch.compile(function, dynamic=True, fullgraph=True)
-    for sizes, planned in [(range(4, 10), 2), ([4, 5], 2), ([8, 9], 4), ([8, 9, 5, 4], 4)]:
+    for sizes, planned in [(range(4, 30), 1), ([4, 5] * 6, 1), ([5], 2), ([8, 9] * 8, 4), ([8, 9, 5, 4], 4)]:
         for size in sizes:
             same_as_eager(function, torch.randn(size, 3), compiled=compiled, calls=1)
         assert notes("launches") == planned

@@ -56,8 +56,9 @@ class Cache:
         self._cheap: list[Key] = []  # the keys of entries that came from templates, oldest first
         _caches.add(self)
 
-    def from_template(self, key: Key) -> Entry | None:
-        family = self._families.get(keys.family_of(key))
+    def from_template(self, key: Key, kin: Key) -> Entry | None:
+        """`kin` is the key's family."""
+        family = self._families.get(kin)
         if not (family and (found := family.find(key))):
             return None
         template, sizes = found

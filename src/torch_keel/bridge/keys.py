@@ -5,13 +5,17 @@ A key is flat. The tuples in it hold sizes, strides and integer arguments; the r
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import struct
+from collections import deque
+from collections.abc import Callable, Sequence
 from itertools import repeat
 from operator import attrgetter, ne
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from torch_keel.bridge import tensors
 from torch_keel.runtime.storage import leases
@@ -22,11 +26,14 @@ LISTS = (list, tuple, torch.Size)
 SIZES = frozenset((tuple, torch.Size))
 _MOST_SYMBOLS = 160  # tracing more takes long, and so many sizes seldom come again in the same relations
 _LONG_LIST = 32
+bits_of = struct.Struct("d").pack  # as numbers, NaN equals nothing and -0.0 equals 0.0
 
 
-def family_of(key: Sequence[object]) -> tuple[object, ...]:
-    """All of a key but its sizes."""
-    return tuple([len(each) if type(each) in SIZES else each for each in key])  # type: ignore[arg-type]
+def family_of(
+    key: Sequence[Any], like: Sequence[object] = (), length: Callable[[Any], int] = len
+) -> tuple[object, ...]:
+    """All of a key but its sizes. To write this out, give a real key that it is like."""
+    return tuple([length(each) if type(real) in SIZES else each for each, real in zip(key, like or key)])
 
 
 def is_captured(key: Sequence[object]) -> bool:
@@ -50,7 +57,7 @@ def holds_flags(items: Sequence[object], late: bool) -> bool:
     return bool(items) and not late and type(items[0]) is bool
 
 
-def misalignment(pointer: int) -> int:
+def misalignment(pointer: leases.Pointers) -> leases.Pointers:
     """Bytes past a multiple of the widest access."""
     return pointer & 15
 
@@ -68,14 +75,14 @@ def number_key(number: Any, kind: type, late: bool) -> tuple[object, ...]:
         return (kind,)
     if kind is int:
         return kind, (number,)
-    return kind, number if kind is bool else repr(number)  # as numbers, NaN equals nothing and -0.0 equals 0.0
+    return kind, number if kind is bool else bits_of(number) if kind is float else repr(number)
 
 
 class Layouts(NamedTuple):
     """The key of a long list of tensors. A property that they all share stands once."""
 
     misalignments: bytes
-    devices: frozenset[int]
+    devices: object
     shapes: object
     strides: object
     dtypes: object
@@ -123,19 +130,35 @@ class Scan:
 
     def _add_tensors(self, arg: Sequence[Any]) -> bool:
         """A list of Keel's tensors, a property at a time so that the loops run in C. False for any other list."""
-        if not isinstance(arg[0], Tensor) or not all(issubclass(kind, Tensor) for kind in set(map(type, arg))):
+        if not isinstance(arg[0], Tensor) or (layouts := _layouts_of(arg)) is None:
             return False
-        pointers = list(map(Tensor.data_ptr, arg))
+        pointers = np.fromiter(map(Tensor.data_ptr, arg), np.int64, len(arg))
         try:
-            found = list(map(leases.by_number.__getitem__, map(leases.number_of, pointers)))
+            self.storages += list(map(leases.by_number.__getitem__, leases.number_of(pointers).tolist()))
         except KeyError:
             return False
-        self.storages += found
-        self.offsets += map(leases.offset_of, pointers)
-        properties = []
-        for read in (attrgetter("shape"), Tensor.stride, attrgetter("dtype")):
-            first = read(arg[0])
-            properties.append(tuple(map(read, arg)) if any(map(ne, map(read, arg), repeat(first))) else first)
-        devices = frozenset(map(attrgetter("index"), found))
-        self.key.append(Layouts(bytes(map(misalignment, pointers)), devices, *properties))
+        self.offsets += leases.offset_of(pointers).tolist()
+        self.key.append(Layouts(misalignment(pointers).astype(np.uint8).tobytes(), *layouts))
         return True
+
+
+_recent_lists: deque[tuple[int, TensorGuards, tuple[object, ...]]] = deque(maxlen=16)
+
+
+def _layouts_of(items: Sequence[Any]) -> tuple[object, ...] | None:
+    """None unless all are tensors. Dynamo's guards know a recent list again ten times sooner than Python can."""
+    for count, guards, layouts in tuple(_recent_lists):
+        if count == len(items) and guards.check(*items):
+            return layouts
+    if not all(issubclass(kind, Tensor) for kind in set(map(type, items))):
+        return None
+    layouts = ()
+    for read in (attrgetter("device"), attrgetter("shape"), Tensor.stride, attrgetter("dtype")):
+        first = read(items[0])
+        layouts += (tuple(map(read, items)) if any(map(ne, map(read, items), repeat(first))) else first,)
+    _recent_lists.appendleft((len(items), layout_guards(items), layouts))
+    return layouts
+
+
+def layout_guards(given: Sequence[Tensor]) -> TensorGuards:
+    return TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)

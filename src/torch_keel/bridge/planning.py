@@ -105,7 +105,7 @@ class _Operation:
         if self._in_place and storages and storages.count(storages[0]) > 1 and isinstance(args[0], Tensor):
             if apart := overlap.untangled(args, self._in_step):
                 return self._read(apart, kwargs)
-        entry = self._cache.entries.get(key) or self._cache.from_template(key)
+        entry = self._cache.entries.get(key) or self._cache.from_template(key, keys.family_of(key))
         if entry is None:
             request = Request(self._planner, self._label, self._late, devices.get(index), args, kwargs)
             try:

@@ -12,7 +12,7 @@ import torch
 
 from torch_keel.bridge import registry, tensors
 from torch_keel.bridge.finisher import Entry, Key
-from torch_keel.bridge.keys import LISTS, holds_flags, holds_sizes, number_key, tensor_key
+from torch_keel.bridge.keys import LISTS, bits_of, family_of, holds_flags, holds_sizes, number_key, tensor_key
 from torch_keel.plans.codegen import Source
 from torch_keel.runtime.storage import leases
 
@@ -27,7 +27,7 @@ class Lookup(NamedTuple):
     context: Sequence[Callable[[], object]]
     in_place: bool
     entries: Mapping[Key, Entry]
-    find: Callable[[Key], Entry | None]
+    find: Callable[[Key, Key], Entry | None]  # takes the key and its family
     general: Callable[[Sequence[Any], dict[str, Any]], Any]
 
 
@@ -54,6 +54,7 @@ class _Writer:
         self.source = source = Source()
         args, kwargs = source.name("args"), source.name("kwargs")
         self._key, self._pointers, self._storages, self._numbers = [], [], [], []  # type: ignore[var-annotated]
+        self._sizes: list[int] = []  # the places in the key that hold tuples of them
         self._key += [source.constant(each)() for each in lookup.context]
         self._other = source.constant(other)
         self._leave_if("len(args) != {} or " + ("tuple(kwargs) != {}" if named else "kwargs"), len(examples), (*named,))
@@ -68,7 +69,9 @@ class _Writer:
             for storage, pointer in zip(self._storages, self._pointers):
                 source.add("{} = {}", storage, source.constant(leases.by_number)[leases.number_of(pointer)])
             key = source.let(tuple(self._key))
-            source.add("{} = {} or {}", entry, get(key), find(key))
+            like = [() if place in self._sizes else None for place in range(len(self._key))]
+            family = family_of([key[place] for place in range(len(like))], like, source.constant(len))
+            source.add("{} = {} or {}", entry, get(key), find(key, family))
         source.add("except KeyError: {} = None", entry)  # a tensor is empty, or is not Keel's
         first, *others = self._storages or [None]
         unusual = [f"{source.text(entry)} is None"]
@@ -88,6 +91,7 @@ class _Writer:
             self._leave_if("type({}) not in {}", arg, tensors.PLAIN)
             self._pointers.append(source.let(arg.data_ptr()))
             self._storages.append(source.variable())
+            self._sizes += (len(self._key), len(self._key) + 1)
             self._key += tensor_key(arg, self._pointers[-1], self._storages[-1])
         elif kind in LISTS:
             self._read_list(arg, example, late)
@@ -96,8 +100,9 @@ class _Writer:
             if kind is int or kind is bool or (kind is float and late):
                 self._key += number_key(arg, kind, late)
                 self._numbers += [arg] * late
+                self._sizes += [len(self._key) - 1] * (type(self._key[-1]) is tuple)
             elif kind is float:
-                self._key += (float, source.constant(repr)(arg))
+                self._key += (float, source.constant(bits_of)(arg))
             elif kind in _CONSTANTS:
                 self._key.append(arg)
             else:
@@ -109,6 +114,7 @@ class _Writer:
             test = "type({0}) is not {1} or not {0} or type({0}[0]) is not {2}"
             self._leave_if(test, arg, type(example), type(example[0]))
             self._key += (list, source.constant(tuple)(arg)) if are_sizes else (source.constant(bytes)(arg),)
+            self._sizes += [len(self._key) - 1] * are_sizes
         elif len(example) <= _MOST_ITEMS:
             self._leave_if("type({0}) is not {1} or len({0}) != {2}", arg, type(example), len(example))
             self._key.append(len(example))

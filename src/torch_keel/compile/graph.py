@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import operator
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
@@ -21,6 +22,7 @@ from torch_keel.bridge import capturing, generators, keys, tensors
 from torch_keel.compile import idioms, launches, passes
 from torch_keel.compile.segment import Segment
 from torch_keel.compile.stand_ins import NodeCapture, NotCapturedError
+from torch_keel.compile.unplanned import Sizes, written_out
 from torch_keel.runtime import devices
 from torch_keel.runtime.storage import leases
 from torch_keel.settings import settings
@@ -34,9 +36,10 @@ _planning = threading.RLock()
 Values = dict[Node, Any]
 
 
-def _call(node: Node, values: Values) -> Any:
-    find = values.__getitem__
-    return node.target(*map_arg(node.args, find), **map_arg(node.kwargs, find))  # type: ignore[operator]
+def _run_segment(segment: Segment, index: int, storages: list[Any], offsets: list[int], inputs: list[Any]) -> list[Any]:
+    with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+        drawn = generators.draw_keys(segment.keys, generators.default_generator(index)) if segment.keys else ()
+        return segment.run(inputs, storages, offsets, drawn)
 
 
 def _is_on_keel(value: Any) -> bool:
@@ -69,7 +72,12 @@ class _Stretch:
         self.by_address = any(node.target in passes.BY_ADDRESS or "storage" in str(node.target) for node in nodes)
         self.segments: OrderedDict[Any, Segment] = OrderedDict()
         self.sightings: set[int] = set()
+        self.sizes = Sizes(self.inputs)
         self._recent: tuple[int, Any, str] = (-1, None, "")
+
+    @functools.cached_property
+    def run_eagerly(self) -> Callable[[list[Any]], list[Any]]:
+        return written_out(self.nodes, self.inputs, self.outputs)
 
     def scan(self, inputs: list[Any]) -> tuple[Any, list[Any], list[int]]:
         """The key of the inputs' segment, and each one's storage and byte offset."""
@@ -86,11 +94,10 @@ class _Stretch:
         return tuple(key), storages, offsets
 
     def _layouts(self, ours: list[Tensor]) -> str:
-        """Dynamo's guards tell, ten times sooner than Python can, that the layouts are those of the last call."""
         count, guards, text = self._recent
         if count != len(ours) or not guards.check(*ours):
             text = repr([(keys.layout_key(x), x.is_conj(), x.is_neg()) for x in ours])
-            self._recent = len(ours), TensorGuards(*ours, dynamic_dims_sizes=None, dynamic_dims_strides=None), text
+            self._recent = len(ours), keys.layout_guards(ours), text
         return text
 
 
@@ -157,11 +164,9 @@ class Graph:
             if position not in stretches:
                 stretches[position] = self._stretch_at(position)
             stretch = stretches[position]
-            end = stretch.end if stretch else position + 1
             try:
-                if not (stretch and self._run_planned(stretch, values)):
-                    self._run_eagerly(position, end, values)
-                position = end
+                self._run_stretch(stretch, values) if stretch else self._run_node(position, values)
+                position = stretch.end if stretch else position + 1
             except NotCapturedError as error:
                 node, reason = error.args
                 log.info("%s runs eagerly: %s", node.target, reason)
@@ -169,30 +174,30 @@ class Graph:
                 stretches[position] = self._stretch_at(position)
         return [values[each] if type(each) is Node else each for each in self._outputs]
 
-    def _run_eagerly(self, start: int, end: int, values: Values) -> None:
-        for position in range(start, end):
-            node = self._nodes[position]
-            values[node] = _call(node, values)
-            for each in (node, *node._input_nodes):
-                if self._last_use[each] == position:
-                    del values[each]
+    def _run_node(self, position: int, values: Values) -> None:
+        node, find = self._nodes[position], values.__getitem__
+        values[node] = node.target(*map_arg(node.args, find), **map_arg(node.kwargs, find))  # type: ignore[operator]
+        for each in (node, *node._input_nodes):
+            if self._last_use[each] == position:
+                del values[each]
 
-    def _run_planned(self, stretch: _Stretch, values: Values) -> bool:
-        if capturing.under_way and capturing.observer():  # the outer graph will fuse and replay these ops
-            return False
+    def _run_stretch(self, stretch: _Stretch, values: Values) -> None:
         inputs = [values[node] for node in stretch.inputs]
+        run = self._planned(stretch, inputs) or stretch.run_eagerly
+        for node in stretch.spent:
+            del values[node]
+        values.update(zip(stretch.outputs, run(inputs)))
+
+    def _planned(self, stretch: _Stretch, inputs: list[Any]) -> Callable[[list[Any]], list[Any]] | None:
+        if capturing.under_way and capturing.observer():  # the outer graph will fuse and replay these ops
+            return None
+        if not stretch.sizes.are_regular(inputs):
+            return None
         key, storages, offsets = stretch.scan(inputs)
         segment = stretch.segments.get(key) or self._plan(stretch, key, inputs)
         if segment is None or segment.is_entangled(storages, offsets, stretch.by_address):
-            return False
-        for node in stretch.spent:
-            del values[node]
-        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
-            drawn = (
-                generators.draw_keys(segment.keys, generators.default_generator(stretch.index)) if segment.keys else ()
-            )
-            values.update(zip(stretch.outputs, segment.run(inputs, storages, offsets, drawn)))
-        return True
+            return None
+        return functools.partial(_run_segment, segment, stretch.index, storages, offsets)
 
     def _plan(self, stretch: _Stretch, key: Any, inputs: list[Any]) -> Segment | None:
         with _planning:

@@ -9,6 +9,7 @@ import torch
 from torch._ops import OpOverload
 
 from torch_keel.bridge.arguments import tensors_in
+from torch_keel.bridge.tensors import is_ours
 from torch_keel.frontend import NAME, dispatcher
 
 LOWER_PRECISION = """
@@ -36,6 +37,7 @@ FLOAT32_UNLESS_TOLD = """
 """.split()
 WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add".split()
 
+_CAST = (torch.float32, torch.float16, torch.bfloat16)
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 _Policy = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -62,15 +64,11 @@ def forget_weights() -> None:
 
 
 def _eligible(value: Any) -> bool:
-    return (
-        isinstance(value, torch.Tensor)
-        and value.dtype in (torch.float32, torch.float16, torch.bfloat16)
-        and value.device.type == NAME
-    )
+    return isinstance(value, torch.Tensor) and value.dtype in _CAST and is_ours(value)
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    if type(value) is list:
+    if type(value) is list and value and type(value[0]) is not int:
         return [_cast(item, dtype) for item in value]
     if getattr(value, "dtype", dtype) is dtype or not _eligible(value):
         return value

@@ -46,3 +46,4 @@ def rewrite(rules: Mapping[str, Callable[..., object]], applies: Callable[[Node]
                         visit(inner)
 
     visit(trace.function.body)
+    visit = None  # type: ignore[assignment]  # it refers to itself, and would keep the old nodes alive

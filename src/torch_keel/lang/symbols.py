@@ -62,7 +62,7 @@ def _known(x: Any) -> Any:
     return x
 
 
-_IDENTITIES = {"+": 0, "-": 0, "*": 1, "//": 1, "<<": 0, ">>": 0}
+_IDENTITIES = {"+": 0, "-": 0, "*": 1, "//": 1, "<<": 0, ">>": 0, "|": 0}
 
 
 def _arithmetic(sign: str, compute: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
@@ -82,14 +82,26 @@ def _arithmetic(sign: str, compute: Callable[[Any, Any], Any], swapped: bool = F
         if type(b) is not Symbol and isinstance(b, int) and type(a.value) is int:
             if b == identity:
                 return a
-            if (sign, b) in (("*", 0), ("%", 1)):
+            if (sign, b) in (("*", 0), ("&", 0), ("%", 1)):
                 return 0
+            if sign in "+-":
+                return _offset(a, b if sign == "+" else -b)
         made = self.trace.define(f"{{}} {sign} {{}}", compute(peek(a), peek(b)), a, b)
         if sign in "+*" and made.low == -math.inf and min(low := _low(a), other_low := _low(b)) >= 0:
             made.low = made.implied_low = compute(low, other_low)
         return made
 
     return method
+
+
+def _offset(symbol: Symbol, amount: int) -> Any:
+    """An integer plus a constant. Planners often add what they have just subtracted, and that needs no line."""
+    if symbol.form == "{} + {}" and type(symbol.args[1]) is int:
+        return symbol.args[0] + (symbol.args[1] + amount)
+    made = symbol.trace.define("{} + {}", symbol.value + amount, symbol, int(amount))
+    if made.low == -math.inf:
+        made.low = made.implied_low = symbol.low + amount
+    return made
 
 
 def _low(x: Any) -> float:

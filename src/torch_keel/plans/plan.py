@@ -36,8 +36,7 @@ class Choice(NamedTuple):
 
 def size_class(size: int) -> int:
     """The largest of the sizes, within an eighth of each other, that are treated alike."""
-    step = 1 << max(0, (size - 1).bit_length() - 4)
-    return -(-size // step) * step
+    return (size - 1 | (1 << (size >> 4).bit_length()) - 1) + 1 if size > 16 else size
 
 
 def classes_of(sizes: Sequence[int]) -> tuple[int, ...]:

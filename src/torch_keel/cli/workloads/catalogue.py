@@ -1,6 +1,8 @@
 """The workloads. Each sets itself up on a device and returns its step, whose result depends on all of its work."""
 
-from collections.abc import Callable
+import itertools
+import random
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from . import models
 
 Step = Callable[[], Tensor]
+Batches = Callable[[], tuple[Tensor, Tensor]]  # gives inputs, and targets that are on the device
 T = TypeVar("T")
 
 
@@ -32,15 +35,21 @@ class Setup:
 
 
 def _training(setup: Setup, network: nn.Module, inputs: Tensor, targets: Tensor, half: bool) -> Step:
-    model, inputs, targets = setup.model(network), inputs.to(setup.device), targets.to(setup.device)
+    batch = inputs.to(setup.device), targets.to(setup.device)
+    return _trained(setup, network, lambda: batch, half)
+
+
+def _trained(setup: Setup, network: nn.Module, batches: Batches, half: bool, capturable: bool = False) -> Step:
+    model = setup.model(network)
     parameters = list(model.parameters())
-    optimizer = torch.optim.Adam(parameters, 1e-4)
-    loss_of = F.mse_loss if targets.is_floating_point() else F.cross_entropy
+    optimizer = torch.optim.Adam(parameters, 1e-4, capturable=capturable)
 
     def step() -> Tensor:
+        inputs, targets = batches()
+        loss_of = F.mse_loss if targets.is_floating_point() else F.cross_entropy
         optimizer.zero_grad()
-        with torch.autocast(inputs.device.type, torch.float16, enabled=half):
-            loss = loss_of(model(inputs).float(), targets)
+        with torch.autocast(targets.device.type, torch.float16, enabled=half):
+            loss = loss_of(model(inputs.to(targets.device)).float(), targets)
         loss.backward()
         optimizer.step()
         return parameters[-1]
@@ -94,6 +103,66 @@ def gpt2_decode(setup: Setup) -> Step:
         return tokens
 
     return step
+
+
+def _lengths(low: int, high: int) -> Iterator[int]:
+    """Each once before any comes again."""
+    return itertools.cycle(random.Random(0).sample(range(low, high), high - low))
+
+
+def bert_ragged(setup: Setup) -> Step:
+    """Each batch is padded to its own longest text."""
+    batch, vocabulary, longest, width, heads, depth = setup.pick((32, 30522, 260, 768, 12, 12), (4, 1000, 32, 64, 4, 2))
+    model = models.TextClassifier(vocabulary, longest, width, heads, depth, norm_first=False)
+    lengths, labels = _lengths(longest // 6, longest), torch.randint(4, (batch,)).to(setup.device)
+    return _trained(setup, model, lambda: (torch.randint(vocabulary, (batch, next(lengths))), labels), half=True)
+
+
+def resnet_ragged(setup: Setup) -> Step:
+    """Two images at a time, of any width, as a detector's backbone meets them."""
+    height, narrowest, widest = setup.pick((480, 500, 780), (32, 32, 64))
+    widths, labels = _lengths(narrowest, widest), torch.randint(1000, (2,)).to(setup.device)
+    return _trained(setup, models.resnet50(), lambda: (torch.rand(2, 3, height, next(widths)), labels), half=False)
+
+
+def gnn_ragged(setup: Setup) -> Step:
+    """Each step samples a graph of another size."""
+    fewest, width = setup.pick((20_000, 256), (200, 16))
+    nodes = _lengths(fewest, fewest * 3 // 2)
+    model = models.GraphNetwork(torch.randn(2 * fewest, width), classes=40, seeds=fewest // 20)
+    edges, labels = torch.randint(fewest, (15 * fewest, 2)), torch.randint(40, (fewest // 20,))
+    edges, labels = edges.to(setup.device), labels.to(setup.device)
+    return _trained(setup, model, lambda: (edges[: 10 * next(nodes)], labels), half=False)
+
+
+def camera(setup: Setup, graphed: bool = False) -> Step:
+    """One frame at a time, which leaves the GPU waiting for the host unless the model is a graph."""
+    frame = torch.rand(1, 3, *setup.pick((224, 224), (32, 32)))
+    model, static = setup.model(models.resnet50().eval()), frame.to(setup.device)
+    classify = torch.no_grad()(lambda: model(static).argmax())
+    classify = _as_graph(setup, classify) if graphed else classify
+    return lambda: (static.copy_(frame), classify())[1]
+
+
+def policy(setup: Setup, graphed: bool = False) -> Step:
+    """A training step of the small network that reinforcement learning uses."""
+    model = nn.Sequential(nn.Linear(17, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 6))
+    batch = torch.randn(256, 17).to(setup.device), torch.randn(256, 6).to(setup.device)
+    step = _trained(setup, model, lambda: batch, half=False, capturable=graphed and setup.device != "cpu")
+    return _as_graph(setup, step) if graphed else step
+
+
+def _as_graph(setup: Setup, step: Step) -> Step:
+    if setup.device == "cpu":
+        return step
+    device = torch.get_device_module(setup.device)
+    graph = getattr(device, "Graph", torch.cuda.CUDAGraph)()
+    with device.stream(device.Stream()):
+        step()
+    device.synchronize()
+    with device.graph(graph):
+        result = step()
+    return lambda: graph.replay() or result
 
 
 def solve(setup: Setup) -> Step:
@@ -160,6 +229,13 @@ WORKLOADS: dict[str, Callable[[Setup], Step]] = {
     "bert_b32_half": partial(bert, half=True),
     "lstm_b64": lstm,
     "gpt2_decode": gpt2_decode,
+    "bert_ragged": bert_ragged,
+    "resnet50_ragged": resnet_ragged,
+    "gnn_ragged": gnn_ragged,
+    "camera": camera,
+    "camera_graph": partial(camera, graphed=True),
+    "policy": policy,
+    "policy_graph": partial(policy, graphed=True),
     "solve_1m_12": solve,
     "mm_f32_8192": partial(matmul, dtype=torch.float32),
     "mm_f16_8192": partial(matmul, dtype=torch.float16),

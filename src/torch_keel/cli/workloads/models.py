@@ -84,6 +84,27 @@ class Recurrent(nn.Module):
         return self.layers(x)[0]  # type: ignore[no-any-return]
 
 
+class GraphNetwork(nn.Module):
+    """GraphSAGE. It takes edges, ten for each node, and classifies the first few nodes."""
+
+    features: Tensor
+
+    def __init__(self, features: Tensor, classes: int, seeds: int) -> None:
+        super().__init__()
+        self.register_buffer("features", features)
+        width, self.seeds = features.size(1), seeds
+        self.layers = nn.ModuleList(nn.Linear(2 * width, width) for _ in range(3))
+        self.classes = nn.Linear(width, classes)
+
+    def forward(self, edges: Tensor) -> Tensor:
+        x, (sources, targets) = self.features[: edges.size(0) // 10], edges.unbind(1)
+        degrees = x.new_ones(x.size(0), 1).index_add_(0, targets, x.new_ones(edges.size(0), 1))
+        for layer in self.layers:
+            neighbours = torch.zeros_like(x).index_add_(0, targets, x.index_select(0, sources)) / degrees
+            x = layer(torch.cat([x, neighbours], 1)).relu()
+        return self.classes(x[: self.seeds])  # type: ignore[no-any-return]
+
+
 class _DecoderBlock(nn.Module):
     """One layer of GPT-2: attention over the cache, then a perceptron."""
 

@@ -24,7 +24,9 @@ def _time(step: Step) -> float:
     return time.perf_counter() - start
 
 
-def measure(step: Step) -> dict[str, float]:
+def measure(step: Step, is_ragged: bool = False) -> dict[str, float]:
+    """Where shapes change, the mean counts the steps that stall on a new one."""
+    average = statistics.mean if is_ragged else statistics.median
     first = _time(step)
     warm_ups: list[float] = []
     while (len(warm_ups) < WARM_UPS or sum(warm_ups) < CLOCK_SECONDS) and sum(warm_ups) < SECONDS:
@@ -32,7 +34,7 @@ def measure(step: Step) -> dict[str, float]:
     runs: list[float] = []
     while len(runs) < FEWEST_RUNS or (len(runs) < MOST_RUNS and sum(runs) < SECONDS):
         runs.append(_time(step))
-    return {"ms": round(statistics.median(runs) * 1e3, 4), "first_ms": round(first * 1e3, 1), "runs": len(runs)}
+    return {"ms": round(average(runs) * 1e3, 4), "first_ms": round(first * 1e3, 1), "runs": len(runs)}
 
 
 def main() -> None:
@@ -46,7 +48,7 @@ def main() -> None:
         if setup.compile:
             torch.compiler.reset()
         try:
-            line = json.dumps(measure((WORKLOADS | LINALG)[name](setup)))
+            line = json.dumps(measure((WORKLOADS | LINALG)[name](setup), name.endswith("ragged")))
         except Exception as error:
             line = json.dumps({"error": f"{type(error).__name__}: {error}".splitlines()[0]})
         print(line, flush=True)

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torch_keel import lang as k
+from torch_keel.bridge import registry, tensors
 from torch_keel.bridge.checks import expect_floats
 from torch_keel.bridge.dtypes import DTYPES
 from torch_keel.bridge.layouts import like_input
-from torch_keel.bridge.planning import planned
+from torch_keel.bridge.planning import operation, planned
 from torch_keel.kernels.general.elementwise import copy, reshaped
 from torch_keel.kernels.nn import norms as kernels
 from torch_keel.plans.plan import Plan
@@ -61,6 +63,9 @@ def _batch_norm(
         raise (ValueError if x.ndim > 1 else IndexError)(
             "batch_norm: needs an input with channels, and both running statistics or, in training, neither"
         )
+    for name, each in zip(("running_mean", "running_var", "weight", "bias"), (*old, weight, bias)):
+        if each and each.numel != x.shape[1]:
+            raise RuntimeError(f"batch_norm: {name} should contain {x.shape[1]} elements not {each.numel}")
     element = _parameter_element(plan, x, x.shape[1:2], weight, bias, *old)
     out = plan.empty(x.shape, x.element, like_input(x.shape, x))
     saved = [plan.empty((x.shape[1] if training else 0,), element) for _ in range(2)]
@@ -73,6 +78,33 @@ def _batch_norm(
         weight, bias = _by_channel(x, weight, bias)
         kernels.standardize(plan, out, saved, x, weight, bias, [0, *range(2, x.ndim)], epsilon, running)
     return out, *saved
+
+
+def _plan_evaluation(
+    plan: Plan, x: View, weight: Any, bias: Any, mean: View, variance: View, eps: float
+) -> View | None:
+    return batch_norm(plan, x, weight, bias, mean, variance, False, 0.0, eps)[0]
+
+
+_evaluate = operation(_plan_evaluation, "batch_norm.evaluation")
+_WHOLE = torch.ops.aten.batch_norm.default
+
+
+def whole_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+    """PyTorch's own version makes three more tensors, which only training needs, and each costs as much as an op."""
+    training, momentum, epsilon, _ = options
+    given = x, weight, bias, mean, variance
+    if not tensors.are_plain(*given):
+        return _WHOLE.decompose(*given, *options)
+    if mean is None or variance is None or not x.numel():
+        return _WHOLE._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *given, *options)
+    if training or (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
+        return torch.native_batch_norm(*given, training, momentum, epsilon)[0]
+    return _evaluate(*given, epsilon)
+
+
+registry.register("batch_norm", whole_batch_norm)
+registry.AUTOGRAD_OPS["batch_norm"] = whole_batch_norm
 
 
 @planned("_native_batch_norm_legit.no_stats")

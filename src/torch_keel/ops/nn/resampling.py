@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy
+from torch._ops import OpOverload
 
 from torch_keel import lang as k
 from torch_keel.bridge import registry
@@ -14,6 +15,7 @@ from torch_keel.bridge.checks import expect_floats, expect_shape
 from torch_keel.bridge.layouts import is_channels_last, like_input
 from torch_keel.bridge.planning import planned
 from torch_keel.kernels.nn.resampling import Antialiased, Axis, Method, resample, resample_gradient
+from torch_keel.lang.symbols import through
 from torch_keel.ops.nn.images import result_shape
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
@@ -37,11 +39,21 @@ def _goes_by_sizes(mode: _Mode, x: View, sizes: Sequence[int], source: int, targ
     return has_cases and not mode.exact and target in (source, 2 * source)
 
 
+def _as_float32(scale: float) -> float:
+    return float(numpy.float32(scale))
+
+
+def _shape(op: OpOverload, x: View, sizes: list[int], options: Sequence[Any]) -> Sequence[int]:
+    """The CPU is asked only about sizes that it may refuse, since asking ties the plan to them."""
+    is_usual = f"{len(sizes)}d" in op.name() and x.ndim == len(sizes) + 2 and all(n > 0 for n in (*x.shape, *sizes))
+    return (*x.shape[:2], *sizes) if is_usual else result_shape(op, x, None, sizes, *options)
+
+
 def _geometry(
     mode: _Mode, x: View, sizes: Sequence[int], options: Sequence[Any], backward: bool = False
 ) -> tuple[list[Axis], Any]:
     corners, *factors = options if mode.taps > 1 else (False, *options)
-    rounded = float if x.element is k.float64 and mode.taps > 1 else numpy.float32
+    rounded = float if x.element is k.float64 and mode.taps > 1 else _as_float32
     axes = []
     for source, target, factor in itertools.zip_longest(x.shape[2:], sizes, factors):
         by_sizes = _goes_by_sizes(mode, x, sizes, source, target, backward)
@@ -49,7 +61,7 @@ def _geometry(
             scale = (source - 1) / (target - 1) if target > 1 else 0
         else:
             scale = 1 / factor if factor and factor > 0 and not by_sizes else source / target
-        axes.append(Axis(source, target, float(rounded(scale))))
+        axes.append(Axis(source, target, through(rounded, scale)))
     centred = mode.exact if mode.taps == 1 else not corners
     return axes, Antialiased(mode.taps) if mode.antialiased else Method(mode.taps, centred)
 
@@ -61,7 +73,7 @@ def _define(name: str, mode: _Mode) -> None:
 
     @planned(name)
     def forward(plan: Plan, x: View, sizes: list[int], *options: Any) -> View:
-        shape = result_shape(op, x, None, sizes, *options)
+        shape = _shape(op, x, sizes, options)
         if x.element is not k.uint8:
             expect_floats(name, x)
         out = plan.empty(shape, x.element, like_input(shape, x))
@@ -72,7 +84,7 @@ def _define(name: str, mode: _Mode) -> None:
     def backward(plan: Plan, grad: View, sizes: list[int], shape: list[int], *options: Any) -> View:
         expect_floats(plan.name, grad)
         out = plan.empty(shape, grad.element, like_input(shape, grad))
-        expect_shape(plan.name, "grad_output", grad, result_shape(op, out, None, sizes, *options))
+        expect_shape(plan.name, "grad_output", grad, _shape(op, out, sizes, options))
         resample_gradient(plan, out, grad, *_geometry(mode, out, sizes, options, backward=True))
         return out
 

@@ -18,7 +18,7 @@ from torch_keel.settings import settings
 
 _SMALL = MiB  # smaller blocks have slabs of their own, so that they never pin a large one
 _SPARE_ALLOCATIONS = 8  # of the driver's count; past a quarter of the rest, slabs grow to make it last
-_MOST_SLACK = 512 * MiB
+_MOST_SLACK, _MOST_SMALL_SLACK = 512 * MiB, 32 * MiB
 _NAN_BITS = 0xFFFFFFFF
 
 
@@ -219,6 +219,8 @@ class Allocator:
 
     def _has_slack(self, size: int) -> bool:
         """Where memory is plentiful, a little more lets a loop keep a block of each size, which saves the host time."""
+        if size <= _SMALL and self._small.idle() <= min(_MOST_SMALL_SLACK, self.budget("device") // 256):
+            return True
         slack = self.reserved("device") + size - max(self.peak_allocated, self.allocated + size)
         return slack <= min(_MOST_SLACK, self.peak_allocated * 3 // 4) and 16 * slack <= self.budget("device")
 

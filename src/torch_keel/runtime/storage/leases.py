@@ -6,27 +6,37 @@ bits a byte offset.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import operator
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from torch_keel.runtime.storage.storage import Storage
+
+Pointers = TypeVar("Pointers", int, NDArray[np.int64])
 
 _OFFSET_BITS = 38
 MOST_BYTES = 1 << _OFFSET_BITS
 _FIRST_NUMBER = 1 << 14  # shifted into a pointer, it lies above every real address
+
+_MANY = 8192
+_hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 by_number: dict[int, Storage] = {}
 _spare_numbers: list[int] = []  # reused, so that they never run out
 _fresh_numbers = itertools.count(_FIRST_NUMBER)
 
 
-def number_of(pointer: int) -> int:
+def number_of(pointer: Pointers) -> Pointers:
     return pointer >> _OFFSET_BITS
 
 
-def offset_of(pointer: int) -> int:
+def offset_of(pointer: Pointers) -> Pointers:
     return pointer & (MOST_BYTES - 1)
 
 
@@ -63,6 +73,9 @@ def begin(storage: Storage, number: int, owner: object, on_death: Callable[[Leas
     storage.lease = lease = Lease(owner, on_death)
     lease.number = number
     by_number[number] = storage
+    if len(by_number) > _MANY:  # every full collection would walk them, and `end` breaks their circles anyway
+        _hide_from_collector(storage)
+        _hide_from_collector(lease)
 
 
 def owner(storage: Storage) -> object:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,7 +22,6 @@ def block_size(nbytes: int) -> int:
     return -(-nbytes // GRAIN) * GRAIN or GRAIN
 
 
-@functools.lru_cache(maxsize=4096)
 def request_for(nbytes: int) -> Request:
     size = block_size(nbytes)
     return size, size_class(size)
@@ -87,6 +85,10 @@ class Pool(Generic[Owner]):
         self.slabs.append(slab)
         self.reserved += slab.size
         self._list(slab.first)
+
+    def idle(self) -> int:
+        """About how many bytes have been freed, but not yet joined."""
+        return sum(size * len(blocks) for size, blocks in self.recent.items())
 
     def wanted(self, size: int) -> int:
         """The size to cut. Where sizes vary, the bin's largest, so that the block will serve them all."""

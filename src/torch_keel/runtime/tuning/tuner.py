@@ -29,7 +29,7 @@ from torch_keel.settings import settings
 
 _LOOK_EVERY = 0.05  # seconds
 _SHARE, _MOST_AT_A_TIME = 0.03, 0.03  # of the time, and seconds in one go, for a program that is under way
-_MOST_IN_A_BURST = 8.0  # seconds
+_MOST_IN_A_BURST = 4.0  # seconds
 _WORTH_TUNING = 0.01  # seconds of GPU time so far, outside a burst
 _MOST_WAITING = 512  # contests
 _UNTRIED = -1  # a class of sizes has no contest yet: it must be planned with real sizes, which makes one
