@@ -103,7 +103,7 @@ def test_a_plan_for_other_sizes_is_right_where_only_its_preferences_fail(monkeyp
     found, nearly = [], templates.Family.nearly
     monkeypatch.setattr(cache, "_may_substitute", lambda device: True)
     monkeypatch.setattr(cache, "may_vary", lambda: True)
-    monkeypatch.setattr(cache._Allowance, "is_left", lambda self: False)
+    monkeypatch.setattr(cache.Allowance, "permits", lambda self, key: False)
     monkeypatch.setattr(templates.Family, "nearly", lambda *args, **_: found.append(nearly(*args)) or found[-1])
     for n in (9, 11, 13, 64, 131, 200, 37, 128, 6):
         same_as_cpu(block(n), *arguments(), rtol=1e-3, atol=1e-4)

@@ -130,8 +130,8 @@ def test_unknown_ops_and_those_that_need_the_host_run_eagerly_inside_the_graph(n
         return (y[y > 5] + 1).relu(), x.cpu() + 1
 
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        compiled = same_as_eager(function, torch.randn(4, 3))
-        assert {"abs+add", "add+relu"} <= set(launches(compiled, torch.randn(4, 3) * 9))
+        compiled = same_as_eager(function, x := torch.randn(4, 3) * 9)
+        assert {"abs+add", "add+relu"} <= set(launches(compiled, x))
     assert notes("index.Tensor runs eagerly") == 1
 
 

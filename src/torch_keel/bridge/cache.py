@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from torch_keel.bridge import keys
+from torch_keel.bridge.allowance import Allowance
 from torch_keel.bridge.building import Built, Request, build
 from torch_keel.bridge.checks import may_vary
 from torch_keel.bridge.finisher import Entry, Key
@@ -20,30 +22,10 @@ from torch_keel.runtime.device import Device
 from torch_keel.runtime.launch.routine import Routine
 
 _MOST_FROM_TEMPLATES = 256  # of one op's entries. Such an entry is quickly made again
-_SHARE, _MOST_AT_A_TIME = 0.05, 0.02  # of the time, and seconds in one go, for plans that only improve on another
-_AT_FIRST = 0.5  # seconds
 
 _caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 _retention = Retention()
-
-
-class _Allowance:
-    """The time that may go on planning a call for which a plan of nearby sizes would do."""
-
-    def __init__(self) -> None:
-        self._seconds, self._since = _AT_FIRST, time.monotonic()
-
-    def is_left(self) -> bool:
-        now = time.monotonic()
-        earned, self._since = _SHARE * (now - self._since), now
-        self._seconds = max(self._seconds, min(self._seconds + earned, _MOST_AT_A_TIME))
-        return self._seconds > 0
-
-    def spend(self, seconds: float) -> None:
-        self._seconds -= seconds
-
-
-_allowance = _Allowance()
+_allowance = Allowance()
 
 
 class Cache:
@@ -70,6 +52,7 @@ class Cache:
     def _keep_cheap(self, key: Key, entry: Entry) -> Entry:
         if len(self._cheap) >= _MOST_FROM_TEMPLATES:
             self._drop_cheap(_MOST_FROM_TEMPLATES // 8)
+        _allowance.note_new_sizes()
         self._cheap.append(key)
         self.entries[key] = entry
         return entry
@@ -85,8 +68,9 @@ class Cache:
             kin = keys.family_of(key)
             new = Family(request.device, _retention, partial(self._families.pop, kin, None))
             family = self._families.setdefault(kin, new)
-        near = family.nearly(key, within=2) if family and _may_substitute(request.device) else None
-        if near and not _allowance.is_left():
+        within = math.inf if _allowance.is_ragged else 2  # or one layer of a model would be left with another's kernels
+        near = family.nearly(key, within=within) if family and _may_substitute(request.device) else None
+        if near and not _allowance.permits(key):
             return self._keep_cheap(key, (partial(self._until_there_is_time, key, near), ()))
         started = time.monotonic()
         # In the shelter the garbage collector waits, and so never walks the many objects that planning uses and drops.
@@ -110,7 +94,7 @@ class Cache:
         self._drop_cheap()  # templates look their choices up, but their entries have not
 
     def _until_there_is_time(self, key: Key, near: Entry, *call: Any) -> Any:
-        if may_vary() and not _allowance.is_left():
+        if may_vary() and not _allowance.permits(key):
             return _run(near, call)
         self.entries.pop(key, None)
         return self._again(*call[:2])

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Strided, pieces
-from torch_keel.kernels.general.elementwise import fill
 from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold
 from torch_keel.kernels.general.reducers import Sum
@@ -16,6 +15,8 @@ from torch_keel.kernels.nn.spreading import Touch, spread
 from torch_keel.lang import Buffer, Size, Sizes, Value, Values, maths
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
+
+_BLOCKS_AT_A_TIME = 8  # or one. So a few plans serve any number of boxes
 
 
 def _collide(boxes: Strided, i: Value, j: Value, threshold: Value) -> Value:
@@ -46,14 +47,16 @@ def _settle(boxes: Strided, dropped: Buffer, count: Value, threshold: Value) -> 
         dropped[me] = gone[me]
 
 
-def suppress(plan: Plan, boxes: View, threshold: float) -> View:
-    """Which of the boxes, given best first, are dropped.
+def suppress(plan: Plan, dropped: View, boxes: View, start: int, threshold: float) -> int:
+    """Marks which of the boxes, given best first, are dropped: some from `start` on. Gives where to start next.
 
     They go a block at a time. A block is tested against all earlier survivors, and then its boxes against each other.
     """
-    count, size = boxes.shape[0], plan.target.group_size()
-    dropped, limit = fill(plan, plan.empty((count,), k.bool8), False), k.Scalar(threshold, boxes.element.type)
-    for first, length in pieces(count, size):
+    size, limit = plan.target.group_size(), k.Scalar(threshold, boxes.element.type)
+    left = boxes.shape[0] - start
+    count = _BLOCKS_AT_A_TIME * size if left >= _BLOCKS_AT_A_TIME * size else min(left, size)
+    for skipped, length in pieces(count, size) if count > size else [(0, count)]:
+        first = start + skipped
         block = dropped.narrow(0, first, length)
         if first:
             fold(
@@ -62,7 +65,7 @@ def suppress(plan: Plan, boxes: View, threshold: float) -> View:
         plan.launch(
             _settle, 1, size, Strided.of(boxes.narrow(0, first, length)), block, length, limit, cost=50 * length
         )
-    return dropped
+    return start + count
 
 
 def image_of(rois: Strided, roi: Value, batch: Size) -> tuple[Value, Value]:

@@ -29,7 +29,10 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
         raise RuntimeError(f"nms: expected a vector of scores and float boxes, got {list(scores.shape)}, {boxes.dtype}")
     expect_shape("nms", "boxes", boxes, (len(scores), 4))
     order = scores.argsort(descending=True, stable=True)
-    return order[~_suppress(boxes[order], threshold)]
+    boxes, dropped, start = boxes[order], torch.zeros_like(order, dtype=torch.bool), 0
+    while start < len(order):
+        start = _suppress(dropped, boxes, start, threshold)
+    return order[~dropped]
 
 
 def _geometry(

@@ -44,6 +44,7 @@ class Tuner:
         self._lock = threading.Lock()
         self._looked, self._credit = time.monotonic(), 0.0
         self._stalls_spent = self._debt = self._borrowed = 0.0
+        self._has_new_sizes = False  # since the last look
 
     def require_room(self, name: str, nbytes: int) -> None:
         def check(connection: Connection) -> None:
@@ -80,6 +81,7 @@ class Tuner:
 
         def look_up(*given: int) -> tuple[int, int]:
             nonlocal seen
+            self._has_new_sizes = True
             if seen != (now := (self._choices.changes, settings.autotune)) or len(found) > 4096:
                 seen = now
                 found.clear()
@@ -132,6 +134,7 @@ class Tuner:
             waited = self._programs.seconds + self._pipelines.seconds - self._stalls_spent
             if (
                 waited > 0.25
+                and not self._has_new_sizes
                 and sum(each.seconds for each in again) >= 0.9 * sum(each.seconds for each in contests) > 0
             ):
                 self._work(again, now + min(waited, _MOST_IN_A_BURST), wait=True)
@@ -141,7 +144,7 @@ class Tuner:
                 due = [each for each in contests if each.times_seen > 1 and each.seconds > _WORTH_TUNING]
                 self._work(due, now + self._credit, wait=False)
                 self._credit -= time.monotonic() - now
-        self._looked = time.monotonic()
+        self._looked, self._has_new_sizes = time.monotonic(), False
 
     def _work(self, contests: list[Contest[Any]], deadline: float, wait: bool) -> None:
         contests = sorted(contests, key=lambda each: -each.seconds)
