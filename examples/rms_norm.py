@@ -5,7 +5,7 @@ import torch
 from torch_keel import language as kl
 
 
-@torch.keel.kernel(group_size=(256, 128, 512))
+@torch.keel.kernel(group_size=(256, 128, 64, 512))
 def normalize(out, scales, x, weight, eps):
     (row,), squares = kl.position(), kl.var(0.0)
     for i in kl.group_range(x.shape[1]):
@@ -15,7 +15,7 @@ def normalize(out, scales, x, weight, eps):
         out[row, i] = x[row, i] * scale * weight[i]
 
 
-@torch.keel.kernel(group_size=(256, 128, 512))
+@torch.keel.kernel(group_size=(256, 128, 64, 512))
 def gradient(out, grad, x, weight, scales):
     (row,), products = kl.position(), kl.var(0.0)
     for i in kl.group_range(x.shape[1]):

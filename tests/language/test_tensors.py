@@ -83,11 +83,37 @@ def test_a_load_out_of_range_raises_even_inside_the_storage():
 
 
 def test_an_author_may_opt_out_of_the_checks():
-    unchecked = torch.keel.kernel(copy.__wrapped__, check_bounds=False)
+    unchecked = torch.keel.kernel(gather.__wrapped__, check_bounds=False)
     x, out = torch.randn(5, device="keel"), torch.empty(5, device="keel")
-    unchecked(out, x, grid=5)
-    assert out.equal(x)
-    assert copy.source(out, x, grid=5).count("fault") == unchecked.source(out, x, grid=5).count("fault") + 2
+    given = out, torch.arange(4, -1, -1, device="keel"), x
+    unchecked(*given, grid=5)
+    assert out.equal(x.flip(0))
+    # The host can see that the other two indices are in range.
+    assert gather.source(*given, grid=5).count("fault") == unchecked.source(*given, grid=5).count("fault") + 1
+
+
+def test_what_the_host_proves_for_some_sizes_is_not_assumed_for_others():
+    @torch.keel.kernel
+    def total(out, x, count):
+        (row,), held = kl.position(), kl.var(x[0, 2])
+        for i in kl.range(count):
+            held.value += x[row, i]
+        out[row] = held.value
+
+    for rows, columns, count, grid in [
+        (4, 5, 5, 4),
+        (6, 7, 6, 5),
+        (6, 7, 8, 5),
+        (6, 7, 6, 7),
+        (6, 2, 2, 5),
+        (3, 9, 9, 3),
+    ]:
+        total(out := torch.zeros(8, device="keel"), torch.ones(rows, columns, device="keel"), count, grid=grid)
+        if count <= columns > 2 and grid <= rows:
+            assert out[:grid].tolist() == [count + 1] * grid
+        else:
+            with pytest.raises(IndexError, match="`x`"):
+                out.cpu()
 
 
 def test_get_gives_a_default_and_a_negative_constant_counts_from_the_end():
@@ -167,6 +193,29 @@ def test_a_group_takes_a_row_in_vectors_of_any_width(columns, dtype):
     weight, out = torch.randn(x.shape[1]), torch.empty(x.shape, dtype=dtype, device="keel")
     scale_rows(out, to_keel(x), weight.to("keel"), grid=3)
     torch.testing.assert_close(out.cpu(), (x * weight + torch.nn.functional.pad(x[:, 1:], (0, 1))).to(dtype))
+
+
+def test_rows_of_any_length_in_turn():
+    for length in 0, 4, 124, 128, 132, 256, 260, 512, 516, 2000, 128, 31, 32, 33:
+        x, out = torch.randn(2, length), torch.empty(2, length, device="keel")
+        scale_rows(out, x.to("keel"), torch.full((length,), 2.0, device="keel"), grid=2)
+        torch.testing.assert_close(out.cpu(), 2 * x + torch.nn.functional.pad(x, (0, 1))[:, 1:])
+
+
+def test_a_short_row_is_loaded_once():
+    @torch.keel.kernel(group_size=32)
+    def centre(out, x):
+        total = kl.var(0.0)
+        for i in kl.group_range(x.shape[0]):
+            total.value += x[i]
+        mean = kl.group_sum(total.value) / x.shape[0]
+        for i in kl.group_range(x.shape[0]):
+            out[i] = x[i] - mean
+
+    x = torch.randn(256, device="keel")
+    centre(out := torch.empty_like(x), x, grid=1)
+    torch.testing.assert_close(out, x - x.mean())
+    assert centre.source(out, x, grid=1).count("= load ") == 2
 
 
 @pytest.mark.parametrize("short", ["out", "weight"])

@@ -136,10 +136,11 @@ class Launcher:
         def add(to: Plan, choice: tuple[Any, ...]) -> None:
             variant = choices[choice]
             # A trial's tensors hold any bits, so what it takes for indices must be checked.
-            body = variant.body if to is plan else replace(variant.body, checked=True)
+            checked = variant.body.checked or to is not plan
+            body = replace(variant.body, checked=checked, fitting=variant.fitting(args, grid))
             size = body.group_size or to.target.group_size()
             groups = count if body.group_size else ceil_div(count, size)
-            passed = tracing.arguments(args, grid, count, variant.takes_vectors)
+            passed = tracing.arguments(args, grid, count, variant)
             to.launch(tracing.launched, groups, size, *passed, cost=costs[choice], varies=variant.varies, body=body)
 
         if len(choices) == 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import NoReturn
 
@@ -15,8 +15,29 @@ from torch_keel.bridge.dtypes import element_of
 from torch_keel.lang.ir import Node
 from torch_keel.lang.trace import current
 from torch_keel.language import _mistakes
-from torch_keel.language._state import LEFT_EARLY, Run, Scope, authors_frame, authors_line, mistake, state
-from torch_keel.language._values import Integer, Number, Value, alike, common_type, integer, name_of, truth, unwrapped
+from torch_keel.language._state import (
+    LEFT_EARLY,
+    Extent,
+    Run,
+    Scope,
+    Split,
+    authors_frame,
+    authors_line,
+    mistake,
+    state,
+)
+from torch_keel.language._values import (
+    Integer,
+    Number,
+    Value,
+    alike,
+    common_type,
+    extent_of,
+    integer,
+    name_of,
+    truth,
+    unwrapped,
+)
 from torch_keel.language._work import TOO_LONG, Loop, Work
 
 
@@ -134,8 +155,9 @@ def range(start: Integer, stop: Integer | None = None, step: int = 1) -> Iterato
         raise k.KernelError("the step of `kl.range` must be a Python integer, and not 0")
     ends = (0, start) if stop is None else (start, stop)
     first, last = alike(*(Value(integer(each, "each end of `kl.range`")) for each in ends))
+    below = extent_of(ends[1]) if step > 0 and type(ends[0]) is int and ends[0] >= 0 else None
     for counter in _loop("range", _count(first, last, step)):
-        yield Value(first + k.cast(counter, first.type) * step)
+        yield Value(first + k.cast(counter, first.type) * step, below=below)
 
 
 def group_range(count: Integer) -> Iterator[Value]:
@@ -143,15 +165,27 @@ def group_range(count: Integer) -> Iterator[Value]:
     now = state()
     now.require_everyone("kl.group_range")
     last = integer(count, "the end of `kl.group_range`")
-    width, now.has_runs = now.multiples.get(id(last), 1), True
+    now.shared_out.add(below := extent_of(count))
+    width, whole, has_rest = now.splits.get(id(last), Split())
     first, step = k.cast(k.local_id(), last.type) * width, k.group_size() * width
-    for counter in _loop("group_range", _count(first, last, step), copies=width):
-        start = first + k.cast(counter, last.type) * step
-        now.run = run = Run(current().block, [start + i for i in builtins.range(width)])
-        yield from map(Value, run.indices)
-        for store in run.stores.values():
-            store()
-        now.run = None
+    if whole is None:
+        for counter in _loop("group_range", _count(first, last, step), copies=width):
+            yield from _run([first + k.cast(counter, last.type) * step], width, below)
+        return
+    # With no loop or branch around them, loads are made side by side, and a later `group_range` finds them made.
+    yield from _run([first + number * step for number in builtins.range(whole)], width, below)
+    if has_rest:
+        with k.when((start := first + whole * step) < last):
+            yield from _run([start], width, below)
+
+
+def _run(starts: Sequence[k.Value], width: int, below: Extent | int | None) -> Iterator[Value]:
+    now = state()
+    now.run = run = Run(current().block, [start + i for start in starts for i in builtins.range(width)], width)
+    yield from (Value(index, below=below) for index in run.indices)
+    for store in run.stores.values():
+        store()
+    now.run = None
 
 
 def _count(first: k.Value, last: k.Value, step: int) -> k.Value:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 
 from torch_keel import lang as k
-from torch_keel.language._state import state
+from torch_keel.language._state import Extent, state
 from torch_keel.language._values import Number, Value, alike, reals
 
 
@@ -15,13 +15,13 @@ def position() -> tuple[Value, ...]:
     found = state().position
     if found is None:
         raise k.KernelError("an elementwise function has no position: pass a `torch.arange` as another argument")
-    return tuple(map(Value, found))
+    return tuple(Value(each, below=Extent(None, axis)) for axis, each in enumerate(found))
 
 
 def local_id() -> Value:
     """The invocation's number in its workgroup, from 0 up to `group_size()`."""
     state().require_groups("kl.local_id")
-    return Value(k.local_id())
+    return Value(k.local_id(), below=k.group_size())
 
 
 def group_size() -> int:

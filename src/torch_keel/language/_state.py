@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from torch_keel import lang as k
 from torch_keel.lang.ir import Block, Node
+from torch_keel.lang.trace import current
 from torch_keel.language._work import MOST_TRIPS, Loop, reached
 
 LEFT_EARLY = "Python left this loop before its end. For `break` or `return`, write `kl.break_if(condition)`"
@@ -65,13 +66,38 @@ class Scope:
     meets: bool = False  # whether invocations wait for each other inside
 
 
+class Extent(NamedTuple):
+    """An integer that the host knows at the launch: the size of an argument's axis, or of the grid's."""
+
+    place: int | None  # of the argument. None for the grid
+    axis: int | None  # None for an argument that is itself an integer
+
+
+class Fit(NamedTuple):
+    """The claim that an axis is long enough for every index from 0 up to a bound."""
+
+    bound: Extent | int
+    size: Extent | int
+
+
+class Split(NamedTuple):
+    """How a `group_range` takes a tensor's last axis. In each round, an invocation has `width` neighbours.
+
+    If the rounds are few, they are written out: the `whole` ones, and then one for the rest, if there is any.
+    """
+
+    width: int = 1
+    whole: int | None = None
+    has_rest: bool = True
+
+
 @dataclass(eq=False)
 class Run:
-    """The neighbouring indices that one invocation takes at a time in a `group_range`, for vector accesses."""
+    """The indices that one invocation takes at a time in a `group_range`. Each `width` of them are neighbours."""
 
     block: Block
     indices: list[k.Value]
-    loads: dict[object, list[k.Value]] = field(default_factory=dict)
+    width: int
     written: set[int] = field(default_factory=set)
     stores: dict[object, Callable[[], None]] = field(default_factory=dict)  # each writes what it has held back
 
@@ -86,21 +112,25 @@ class State:
         position: Sequence[k.Value] | None = None,  # an elementwise function has none
         in_groups: bool = False,
         checked: bool = True,
+        fitting: Collection[Fit] = (),  # those that the host has found to hold
     ) -> None:
         self.real, self.examination, self.position = real, examination, position
-        self.in_groups, self.checked = in_groups, checked
+        self.in_groups, self.checked, self._fitting = in_groups, checked, fitting
+        self.fits: set[Fit] = set()  # that would spare the kernel a test
+        self.shared_out: set[Extent | int | None] = set()  # the lengths of `group_range` loops
         self.scopes: list[Scope] = []
         self.run: Run | None = None
-        self.multiples: dict[int, int] = {}  # by the id of a size, a power of two that divides it
+        self.splits: dict[int, Split] = {}  # by the id of a size
         self.agreed: dict[int, Node] = {}  # values that a workgroup shares, though their sources differ
         self.loops: dict[int, Loop] = {}  # by the id of the loop's node
         self.read: set[int] = set()  # arguments, by their places
         self.written: set[int] = set()
         self.rewritten: set[int] = set()  # those that one iteration of a `group_range` stores to twice
-        self.has_runs = self.loops_in_runs = False
+        self.loops_in_runs = False
         self.varies = False  # whether the data can make it end much sooner
         self.adds_floats = False  # with atomics, and so in no fixed order
         self._faults: dict[object, tuple[int, type[Exception], str, Sequence[k.Size]]] = {}
+        self._required: dict[int, Block] = {}  # by the id of a condition, where it has been tested
         if position is not None:
             self._fault, self._culprit = k.var(0, k.i32), k.var(0, k.index_type())
             # Iterations that are left. Loops in which invocations meet must all end alike, so they have their own.
@@ -113,6 +143,9 @@ class State:
 
         In a general kernel the report waits for the end, so that no branch stands between one load and the next.
         """
+        if (tested := self._required.get(id(holds))) and tested.open:
+            return
+        self._required[id(holds)] = current().block
         message = f"{str(line or authors_line()).replace('{', '{{').replace('}', '}}')}: {message}"
         if self.position is None:
             with k.when(~holds):
@@ -123,6 +156,15 @@ class State:
         self._fault.value = k.where(holds, self._fault.value, code)
         if numbers:
             self._culprit.value = k.where(holds, self._culprit.value, k.cast(numbers[0], k.index_type()))
+
+    def is_surely_inside(self, bound: Extent | int | None, size: Extent | int) -> bool:
+        """Whether an index from 0 up to the bound needs no test in the kernel."""
+        if bound is None:
+            return False
+        if isinstance(bound, int) and isinstance(size, int):
+            return bound <= size
+        self.fits.add(fit := Fit(bound, size))
+        return fit in self._fitting
 
     def report(self) -> None:
         if self._faults:

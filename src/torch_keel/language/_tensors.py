@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, NoReturn, TypeAlias
 
@@ -11,9 +12,20 @@ import torch
 
 from torch_keel import lang as k
 from torch_keel.bridge.dtypes import DTYPES, element_of
+from torch_keel.lang.ir import Block
 from torch_keel.lang.trace import current
-from torch_keel.language._state import state
-from torch_keel.language._values import Integer, Number, Value, alike, common_type, integer, lacking, unwrapped
+from torch_keel.language._state import Extent, Split, state
+from torch_keel.language._values import (
+    Integer,
+    Number,
+    Value,
+    alike,
+    common_type,
+    extent_of,
+    integer,
+    lacking,
+    unwrapped,
+)
 from torch_keel.plans.view import dense_strides
 
 Index: TypeAlias = "Integer | tuple[Integer, ...]"
@@ -33,11 +45,11 @@ class Tensor:
     """The sizes. Those of an argument are known only when the kernel runs."""
 
     def __init__(
-        self, name: str, element: k.Element, sizes: k.Sizes, strides: k.Sizes, checked: bool, is_empty: bool = False
+        self, name: str, element: k.Element, shape: Sequence[Integer], strides: k.Sizes, is_empty: bool = False
     ) -> None:
-        self._name, self._element, self._sizes, self._strides = name, element, sizes, strides
-        self._checked, self._is_empty, self._block = checked, is_empty, current().block
-        self.shape = tuple(Value(size) if isinstance(size, k.Value) else size for size in sizes)
+        self._name, self._element, self._strides, self.shape = name, element, strides, tuple(shape)
+        self._sizes: k.Sizes = [unwrapped(size) for size in shape]
+        self._is_empty, self._block = is_empty, current().block
 
     @property
     def ndim(self) -> int:
@@ -49,11 +61,11 @@ class Tensor:
 
     def __getitem__(self, index: Index) -> Value:
         at = self._coordinates(index)
-        return Value(self._load(at, self._require_inside(at)))
+        return Value(self._load(at, self._require_inside(index, at)))
 
     def __setitem__(self, index: Index, value: Number) -> None:
         at, stored = self._coordinates(index), self._storable(value)
-        self._store(at, self._require_inside(at), stored)
+        self._store(at, self._require_inside(index, at), stored)
 
     def get(self, index: Index, default: Number = 0) -> Value:
         """The element, or the default if the index is out of range. Here a negative index is always out of range."""
@@ -112,16 +124,19 @@ class Tensor:
         type_ = k.u64 if index.type.bits == 64 else k.unsigned(k.index_type())  # a negative index becomes a huge one
         return k.cast(k.cast(index, k.signed(type_)), type_) < k.cast(size, type_)
 
-    def _require_inside(self, at: Sequence[k.Value]) -> k.Condition:
-        if not self._checked and not self._is_empty:
+    def _require_inside(self, written: Index, at: Sequence[k.Value]) -> k.Condition:
+        now, tests = state(), []
+        if not now.checked and not self._is_empty:
             return True
-        tests, run = [], state().run
+        given = written if isinstance(written, tuple) else (written,)
         for axis, (index, size) in enumerate(zip(at, self._sizes)):
-            if run and state().multiples.get(id(size), 1) >= len(run.indices) and _lane(index) is not None:
-                index = run.indices[0]  # such a run is inside or outside as a whole
+            if now.is_surely_inside(_bound(given[axis]), extent_of(self.shape[axis]) or 0):
+                continue
+            if now.run and (lane := _lane(index)) is not None:  # a vector is inside or outside as a whole
+                index = now.run.indices[lane - lane % min(now.splits.get(id(size), Split()).width, now.run.width)]
             tests.append(self._is_inside(index, size))
             message = f"index {{}} is out of range for axis {axis} of `{self._name}`, whose size is {{}}"
-            state().require(tests[-1], IndexError, message, index, size)
+            now.require(tests[-1], IndexError, message, index, size)
         return _all(tests)
 
     def _offset(self, at: Sequence[k.Value], inside: k.Condition) -> k.Value:
@@ -133,7 +148,7 @@ class Tensor:
         at, old = self._coordinates(index), k.var(k.const(0, self._element.type))
         if common_type(unwrapped(value)).real.is_float and self._element.type.is_integer:
             raise k.KernelError(f"`{self._name}` is {self.dtype}: convert the value with `.to({self.dtype})`")
-        given, inside = self._storable(value), self._require_inside(at)
+        given, inside = self._storable(value), self._require_inside(index, at)
         with k.when(inside):
             old.value = self._atomic(op, self._offset(at, True), given)
         return Value(old.value)
@@ -146,6 +161,11 @@ class Tensor:
 
     def _atomic(self, op: str, offset: k.Value, value: k.Value) -> k.Value:
         raise NotImplementedError
+
+
+def _bound(index: Integer) -> Extent | int | None:
+    """The size that an axis needs for this index, if the host can tell."""
+    return index._below if isinstance(index, Value) else index + 1 if index >= 0 else -index
 
 
 def _all(tests: Sequence[k.Value]) -> k.Condition:
@@ -161,44 +181,47 @@ def _lane(index: k.Value) -> int | None:
 
 
 class Operand(NamedTuple):
-    """What a launch passes for a tensor. One access can take `width` neighbours along the last axis."""
+    """What a launch passes for a tensor."""
 
     buffer: k.Buffer
     sizes: k.Sizes
     strides: k.Sizes
-    width: int
+    split: Split
     is_empty: bool
 
 
 class Argument(Tensor):
-    """A tensor in memory. Accesses in a run are joined into vectors, which moves them, unless their order matters."""
+    """A tensor in memory. Unless their order matters, its accesses are joined into vectors, and none is repeated."""
 
-    def __init__(self, name: str, place: int, operand: Operand, checked: bool, in_order: bool) -> None:
-        super().__init__(name, operand.buffer.element, operand.sizes, operand.strides, checked, operand.is_empty)
-        self._place, self._buffer, self._width = place, operand.buffer, 1 if in_order else int(operand.width)
+    def __init__(self, name: str, place: int, operand: Operand, in_order: bool) -> None:
+        shape = [
+            Value(k.cast(size, k.index_type()), equals=Extent(place, axis)) for axis, size in enumerate(operand.sizes)
+        ]
+        super().__init__(name, operand.buffer.element, shape, operand.strides, operand.is_empty)
+        self._place, self._buffer, self._width = place, operand.buffer, 1 if in_order else int(operand.split.width)
+        self._may_reuse = not (in_order or state().examination)
+        self._loaded: dict[object, tuple[Block, list[k.Value]]] = {}
         self._held: dict[object, list[_Store]] = {}
-        if operand.sizes:
-            state().multiples[id(operand.sizes[-1])] = int(operand.width)
+        if shape:
+            state().splits[id(self._sizes[-1])] = operand.split
 
     def _vector(self, at: Sequence[k.Value]) -> tuple[list[k.Value], int, int] | None:
         """The coordinates of the vector that holds an element, its length, and the element's place in it."""
         run = state().run
         if not (run and at) or (lane := _lane(at[-1])) is None or any(_lane(each) is not None for each in at[:-1]):
             return None
-        width = min(self._width, len(run.indices))
+        width = min(self._width, run.width)
         return ([*at[:-1], run.indices[lane - lane % width]], width, lane % width) if width > 1 else None
 
     def _load(self, at: Sequence[k.Value], inside: k.Condition) -> k.Value:
-        now = state()
-        now.read.add(self._place)
+        state().read.add(self._place)
         if self._is_empty:
             return k.const(0, self._element.type)
-        if not (now.run and (vector := self._vector(at))):
-            return self._buffer[self._offset(at, inside)]
-        start, width, lane = vector
-        if (key := (self._place, inside is True, *map(id, start))) not in now.run.loads:
-            now.run.loads[key] = self._buffer.load(self._offset(start, inside), width)
-        return now.run.loads[key][lane]
+        start, width, lane = self._vector(at) or (at, 1, 0)
+        found = self._loaded.get(key := (inside is True, width, *map(id, start)))
+        if not (found and found[0].open and self._may_reuse):
+            found = self._loaded[key] = current().block, self._buffer.load(self._offset(start, inside), width)
+        return found[1][lane]
 
     def _store(self, at: Sequence[k.Value], inside: k.Condition, value: k.Value) -> None:
         now = state()
@@ -224,7 +247,7 @@ class Argument(Tensor):
                 self._write(at, inside, [value])
 
     def _write(self, at: Sequence[k.Value], inside: k.Condition, values: Sequence[k.Value]) -> None:
-        with k.when(inside):
+        with nullcontext() if inside is True else k.when(inside):
             self._buffer.store(self._offset(at, True), values)
 
     def _atomic(self, op: str, offset: k.Value, value: k.Value) -> k.Value:
@@ -247,7 +270,7 @@ class _Shared(Tensor):
     """Its elements are held in the type that they are computed as."""
 
     def __init__(self, shape: Sequence[int], element: k.Element) -> None:
-        super().__init__("shared memory", element, shape, dense_strides(shape), state().checked)
+        super().__init__("shared memory", element, shape, dense_strides(shape))
         self._array = k.shared(element.type, math.prod(shape))
 
     def _load(self, at: Sequence[k.Value], inside: k.Condition) -> k.Value:

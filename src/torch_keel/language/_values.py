@@ -11,7 +11,7 @@ import torch
 from torch_keel import lang as k
 from torch_keel.bridge.dtypes import DTYPES, element_of
 from torch_keel.lang import maths
-from torch_keel.language._state import state
+from torch_keel.language._state import Extent, state
 
 Number: TypeAlias = "Value | complex"
 Integer: TypeAlias = "Value | int"
@@ -83,6 +83,10 @@ def integer(x: object, what: str) -> k.Value:
     if not found.type.is_integer:
         raise k.KernelError(f"{what} must be an integer, not {name_of(found.type)}: write `.to(torch.int32)`")
     return found
+
+
+def extent_of(x: object) -> Extent | int | None:
+    return x._equals if isinstance(x, Value) else x if isinstance(x, int) else None
 
 
 def truth(x: object) -> k.Value:
@@ -174,11 +178,17 @@ class Value:
     It has Python's operators. For conditions, `&`, `|` and `~` take the place of `and`, `or` and `not`.
     """
 
-    __slots__ = ("_node", "_stated")
+    __slots__ = ("_below", "_equals", "_node", "_stated")
     __array_ufunc__ = None
 
-    def __init__(self, node: k.Value, stated: torch.dtype | None = None) -> None:
-        self._node, self._stated = node, stated  # the dtype that the author has just converted it to
+    def __init__(
+        self,
+        node: k.Value,
+        stated: torch.dtype | None = None,  # the dtype that the author has just converted it to
+        equals: Extent | None = None,
+        below: Extent | int | None = None,  # it is an index from 0 up to this
+    ) -> None:
+        self._node, self._stated, self._equals, self._below = node, stated, equals, below
 
     @property
     def dtype(self) -> torch.dtype:

@@ -84,6 +84,10 @@ class Work:
         """What one iteration with this body counts as. To start an inner loop counts as an iteration too."""
         return 1 + self.cost // (copies * _ORDINARY_BODY) + len(self.loops)
 
+    def size(self) -> int:
+        """The cost if each loop ran once."""
+        return self.cost + sum(body.size() for _, body in self.loops)
+
     def all_loops(self) -> list[Loop]:
         return [each for loop, body in self.loops for each in (loop, *body.all_loops())]
 
