@@ -24,7 +24,7 @@ class Free(NamedTuple):
 
 
 class Write(NamedTuple):
-    """Uploads bytes of which the runtime has its own copy."""
+    """Uploads bytes of which the runtime has its own copy. If they fill a storage with no memory, it gets some."""
 
     storage: Storage
     offset: int

@@ -50,10 +50,14 @@ class Connection:
             self._resize(call)
 
     def perform_at_once(self, call: object) -> bool:
-        """False, having done nothing, unless the call is a small one for which all is at hand."""
+        """False unless the call is a small one for which all is at hand. It must then be performed as usual."""
         if type(call) is Place:
             return self.allocator.place_at_once(call.storage)
-        return type(call) is Write and transfers.upload_at_once(self.stream, *call)
+        if type(call) is not Write:
+            return False
+        if not call.storage.blocks and len(call.data) == call.storage.nbytes:
+            self.allocator.place_at_once(call.storage)
+        return transfers.upload_at_once(self.stream, *call)
 
     def run(self, run: Run) -> None:
         """By the quickest way that is open: a shortcut, a replay, or the launcher."""

@@ -97,6 +97,15 @@ class Commands(Recorder):
         self._fences = ffi.new("VkFence*", self._fence)
         fence = ctypes.c_uint64(api.number(self._fence))
         self._status = partial(quick("vkGetFenceStatus", ctypes.c_int), _pointer(device), fence)
+        self._to_begin = [
+            (name, partial(quick(name, ctypes.c_int), *args))
+            for name, *args in (
+                ("vkResetCommandPool", _pointer(device), ctypes.c_uint64(api.number(self._pool)), 0),
+                ("vkResetFences", _pointer(device), 1, _pointer(self._fences)),
+                ("vkBeginCommandBuffer", self._handle, _pointer(self._begin_info)),
+            )
+        ]
+        self._end = partial(quick("vkEndCommandBuffer", ctypes.c_int), self._handle)
 
     def close(self) -> None:
         api.call("vkDestroyQueryPool", self._device, self._queries, ffi.NULL)
@@ -104,9 +113,9 @@ class Commands(Recorder):
         super().close()
 
     def begin(self) -> None:
-        api.call("vkResetCommandPool", self._device, self._pool, 0)
-        api.call("vkResetFences", self._device, 1, self._fences)
-        api.call("vkBeginCommandBuffer", self._buffer[0], self._begin_info)
+        for name, function in self._to_begin:
+            if code := function():
+                api.check(name, code)
 
     def update(self, target: ctypes.c_uint64, data: bytes) -> None:
         self._update(self._handle, target, ctypes.c_uint64(0), ctypes.c_uint64(len(data)), data)
@@ -126,7 +135,7 @@ class Commands(Recorder):
 
     def submit(self) -> None:
         self._host_barrier()
-        api.call("vkEndCommandBuffer", self._buffer[0])
+        api.check("vkEndCommandBuffer", self._end())
         api.call("vkQueueSubmit", self._queue, 1, self._submit_info, self._fence)
 
     def done(self) -> bool:

@@ -40,11 +40,19 @@ def _recipe(shape: Any, strides: Any, memory_format: Any, dtype: torch.dtype, in
     return tensors.span(shape, strides) * dtype.itemsize, *maker(devices.get(index), dtype, shape, strides)
 
 
-def new_tensor(shape: Any, strides: Any, memory_format: Any, dtype: torch.dtype, index: int) -> tuple[Tensor, Storage]:
+def new_tensor(shape: Any, strides: Any, memory_format: Any, dtype: torch.dtype, index: int) -> Tensor:
     nbytes, make, axes = _recipe(shape, strides, memory_format, dtype, index)
     tensor = make(storage := Storage(index, nbytes), axes)
     devices.get(index).place(storage)
-    return tensor, storage
+    return tensor
+
+
+def uploaded(source: Tensor, index: int) -> Tensor:
+    """From a contiguous CPU tensor that has some elements."""
+    nbytes, make, axes = _recipe(source.shape, source.stride(), None, source.dtype, index)
+    tensor = make(storage := Storage(index, nbytes), axes)
+    devices.get(index).upload(storage, 0, source.data_ptr(), nbytes)
+    return tensor
 
 
 @direct("empty_strided", "empty.memory_format")
@@ -60,7 +68,7 @@ def empty(
 ) -> Tensor:
     check_options(layout, pin_memory)
     strides, dtype = None if strides is None else tuple(strides), dtype or torch.get_default_dtype()
-    tensor, _ = new_tensor(tuple(shape), strides, memory_format, dtype, tensors.index_of(device))
+    tensor = new_tensor(tuple(shape), strides, memory_format, dtype, tensors.index_of(device))
     if _is_deterministic():
         _fill_new_memory(tensor, 0)
     return tensor

@@ -17,7 +17,7 @@ from torch_keel.bridge.layouts import layout_of, preserved_strides
 from torch_keel.bridge.planning import operation
 from torch_keel.bridge.registry import direct
 from torch_keel.kernels.general import elementwise as kernels
-from torch_keel.ops.creating.storages import check_options, new_tensor
+from torch_keel.ops.creating.storages import check_options, new_tensor, uploaded
 from torch_keel.ops.moving import eight_bits
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
@@ -69,7 +69,7 @@ def _blank(like: Tensor, device: torch.device, dtype: Any = None, memory_format:
     plain = memory_format is None and like.is_contiguous()
     strides = like.stride() if plain else preserved_strides(layout_of(like), memory_format)
     if device.type == tensors.NAME:
-        return new_tensor(like.shape, tuple(strides), None, dtype or like.dtype, tensors.index_of(device))[0]
+        return new_tensor(like.shape, tuple(strides), None, dtype or like.dtype, tensors.index_of(device))
     return torch.empty_strided(like.shape, strides, dtype=dtype or like.dtype, device=device)
 
 
@@ -170,10 +170,8 @@ def to_copy(
             return _clone(source, dtype, memory_format)  # type: ignore[no-any-return]
         is_same = (dtype or given) is given and memory_format is None and source.layout is torch.strided
         is_upload = source.is_cpu and not capturing.under_way
-        if is_same and is_upload and layout in (None, torch.strided) and source.is_contiguous():
-            target, storage = new_tensor(source.shape, source.stride(), None, given, tensors.index_of(device))
-            tensors.device_of(storage).upload(storage, 0, source.data_ptr(), storage.nbytes)
-            return target
+        if is_same and is_upload and layout in (None, torch.strided) and source.is_contiguous() and source.numel():
+            return uploaded(source, tensors.index_of(device))
     check_options(layout if source.layout == torch.strided else source.layout, False)
     target = _blank(source, device or source.device, dtype, memory_format)
     if target.is_meta or source.is_complex():

@@ -11,7 +11,7 @@ from torch_keel.drivers.errors import DriverError
 from torch_keel.drivers.interface import Backend
 from torch_keel.drivers.limits import Limits
 from torch_keel.runtime import errors
-from torch_keel.runtime.calls import Call, name_of, written_by
+from torch_keel.runtime.calls import Call, Place, Write, name_of, written_by
 from torch_keel.runtime.connection import Connection
 from torch_keel.runtime.errors import DeviceLostError, DeviceUnavailableError, Refusal, in_units
 from torch_keel.runtime.launch.pipelines import Pipeline, Pipelines
@@ -88,9 +88,12 @@ class Supervisor:
         return warnings
 
     def _journalled(self, connection: Connection, call: Call) -> None:
+        places = Place(call.storage) if isinstance(call, Write) and not call.storage.blocks else None
         connection.perform(call)
         if self.journal:
             self._losses.worked()
+            if places:
+                self.journal.note(places)
             self.journal.note(call)
 
     def download(self, connection: Connection, what: Range) -> None:
