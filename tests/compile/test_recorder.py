@@ -44,7 +44,7 @@ def network():
 def test_a_whole_training_step(kind):
     theirs = network()
     ours = copy.deepcopy(theirs).to("keel")
-    extra = {"SGD": {}, "Adam": {"capturable": True}, "AdamW": {"fused": True}}[kind]
+    extra = {"SGD": {}, "Adam": {"capturable": True}, "AdamW": {"fused": True, "capturable": True}}[kind]
     common = {"lr": 0.01} | ({"momentum": 0.9} if kind == "SGD" else {})
     optimizers = {ours: getattr(torch.optim, kind)(ours.parameters(), **common, **extra)}
     optimizers[theirs] = getattr(torch.optim, kind)(theirs.parameters(), **common)

@@ -73,7 +73,6 @@ def _replacements() -> dict[str, Any]:
         **{name: getattr(api, name) for name in api.__all__ if name not in ("amp", "is_available", "is_initialized")},
         "get_device_properties": get_device_properties,
         "get_device_capability": lambda device=None: CAPABILITY,
-        "CUDAGraph": api.Graph,
         "is_tf32_supported": lambda: True,
         "can_device_access_peer": lambda device, peer_device: False,
         "set_per_process_memory_fraction": set_per_process_memory_fraction,

@@ -26,12 +26,12 @@ def refuse(what: str, remedy: str = _PLAIN) -> NoReturn:
     raise NotImplementedError(f"{what} cannot run on Keel, which takes the place of CUDA here. {remedy}")
 
 
-def _refusal(what: str, remedy: str = _PLAIN) -> Callable[..., NoReturn]:
+def refusal(what: str, remedy: str = _PLAIN) -> Callable[..., NoReturn]:
     return lambda *args, **kwargs: refuse(what, remedy)
 
 
 def _refuse_triton(module: ModuleType) -> None:
-    replace(module.JITFunction, "run", _refusal("Triton kernels"))
+    replace(module.JITFunction, "run", refusal("Triton kernels"))
 
 
 def _load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -51,12 +51,12 @@ def _load_inline(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
 def _refuse_extensions(module: ModuleType) -> None:
     around(module, "load")(_load)
     around(module, "load_inline")(_load_inline)
-    replace(module, "CUDAExtension", _refusal("CUDA extensions"))
+    replace(module, "CUDAExtension", refusal("CUDA extensions"))
 
 
 def install() -> None:
     for remedy, names in _REMEDIES.items():
         for name in names.split():
-            functions.put(name, _refusal(f"torch.cuda's {name}", remedy))
+            functions.put(name, refusal(f"torch.cuda's {name}", remedy))
     when_imported("triton.runtime.jit", _refuse_triton)
     when_imported("torch.utils.cpp_extension", _refuse_extensions)
