@@ -78,6 +78,12 @@ KNOWN: list[tuple[str, str, str, str]] = [
         "The CPU's weights are fixed-point, so a level or two may differ.",
     ),
     ("*.hardsigmoid", "float64", "gradients", "The CPU rounds its slope of 1/6 to float32."),
+    (
+        "*.linear_cross_entropy.chunked*",
+        "*float16",
+        "*",
+        "PyTorch's own formula keeps more of its steps in float32 on the CPU than on a GPU.",
+    ),
     ("matrix_exp", "float16", "*", "The samples overflow, on the CPU too."),
 ]
 

@@ -39,6 +39,10 @@ def test_a_real_matrix_has_real_values_and_conjugate_pairs():
     assert values[first + 1].equal(values[first].conj()) and vectors[:, first + 1].equal(vectors[:, first].conj())
 
 
+def test_two_rows_get_lapacks_order_and_signs():
+    same_as_cpu(linalg.eig, torch.tensor([[[1.0, 2], [3, 4]], [[2, 1], [1, 2]], [[1, 5], [0, 3]]]), strides=True)
+
+
 def test_scaling_and_permuting_lose_nothing():
     scales, order = torch.logspace(-6, 6, 7), torch.randperm(7)
     a = torch.stack([torch.randn(7, 7) * scales / scales[:, None], torch.ones(7, 7).tril()[order][:, order]])

@@ -22,5 +22,6 @@ def test_factors_pivots_and_solutions_are_lapacks(n, dtype, hermitian):
 def test_singular_matrices_and_bad_pivots():
     same_as_cpu(linalg.ldl_factor_ex, torch.stack([torch.ones(4, 4), torch.eye(4), torch.zeros(4, 4)]))
     eye = torch.eye(4, device="keel")
-    with pytest.raises(RuntimeError, match="pivots must be between 1 and 4"):
-        linalg.ldl_solve(eye, torch.tensor([1, 9, 3, -4], device="keel"), eye).cpu()
+    for pivots in [1, 9, 3, -4], [1, 2, 1, 4]:
+        with pytest.raises(RuntimeError, match="pivot.* between"):
+            linalg.ldl_solve(eye, torch.tensor(pivots, device="keel"), eye).cpu()

@@ -105,3 +105,12 @@ def test_empty():
     for tokens, rows, columns in (0, 3, 4), (2, 0, 4), (2, 3, 0), (20, 3, 0):
         a, b = torch.ones(tokens, columns, dtype=torch.int8), torch.ones(columns, rows, dtype=torch.int8)
         assert torch._int_mm(a.to("keel"), b.to("keel")).cpu().equal(torch.zeros(tokens, rows))
+
+
+def test_sizes_that_change_reuse_plans(caplog):
+    caplog.set_level("DEBUG", "torch_keel.templates")
+    for tokens, rows, columns in (3, 16, 128), (4, 24, 256), (3, 40, 384), (20, 16, 128), (21, 24, 256), (23, 8, 384):
+        (given, weights), x = int4(rows, columns, 32, 4, torch.float32), torch.randn(tokens, columns)
+        got = torch._weight_int4pack_mm(x.to("keel"), *given)
+        torch.testing.assert_close(got.cpu(), x @ weights.T, rtol=1e-4, atol=1e-4)
+    assert not [message for message in caplog.messages if "int4pack_mm" in message]

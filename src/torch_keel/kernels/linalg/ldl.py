@@ -110,8 +110,10 @@ def _unit_triangle(at: Values, factors: Strided, sides: Strided) -> Value:
 
 
 def _interchange_earlier(at: Values, a: Strided, rows: Strided, sides: Strided, span: Values) -> None:
-    """A column of L gets the interchanges of the blocks after its own. `interchange` reports a bad pivot."""
-    (batch, j), (start, stop, n) = at, span
+    """A column of L gets the interchanges of the blocks after its own."""
+    (batch, j), (start, stop, n), own = at, span, rows.get(at)
+    with k.when((own <= j) | (own > n)):
+        k.fault(RuntimeError, "pivot {} is {}, but ldl_factor's lie between their own row and {}", j + 1, own, n)
     with k.loop(k.greatest(start, j + 1 + k.cast(sides.get(at) > 0, j.type)), stop) as i:
         other = k.cast(k.greatest(k.least(rows.get([batch, i]) - 1, n - 1), 0), j.type)
         mine, theirs = a.get([batch, i, j]), a.get([batch, other, j])

@@ -66,17 +66,16 @@ def _balance(sizes: Tensor, is_coupled: Tensor) -> Tensor:
 
 
 def _normalised(vectors: Tensor, values: Tensor, is_real: bool) -> Tensor:
-    """As LAPACK leaves them: of length 1, with the largest component real, and in conjugate pairs where values are."""
+    """As LAPACK leaves them: of length 1, and with the largest component real. Real or paired, if the values are."""
     vectors = vectors / _power_of_two_below(_sizes(vectors).amax(1, keepdim=True))
     rows = torch.arange(vectors.shape[1], device=vectors.device)[:, None]
     largest = vectors.abs().argmax(1, keepdim=True)
-    vectors = vectors * vectors.gather(1, largest).conj()
-    vectors.imag.masked_fill_(rows == largest, 0)
+    turned = vectors * vectors.gather(1, largest).conj()
+    turned.imag.masked_fill_(rows == largest, 0)
     if is_real:
         side = values.imag[:, None, :]
-        vectors.imag.masked_fill_(side == 0, 0)
-        vectors = torch.where(side < 0, vectors.roll(1, 2).conj(), vectors)
-    return vectors / torch.linalg.vector_norm(vectors, dim=1, keepdim=True)
+        turned = torch.where(side == 0, vectors.real, torch.where(side < 0, turned.roll(1, 2).conj(), turned))
+    return turned / torch.linalg.vector_norm(turned, dim=1, keepdim=True)
 
 
 def _decompose(a: Tensor, with_vectors: bool) -> tuple[Tensor, Tensor | None]:
