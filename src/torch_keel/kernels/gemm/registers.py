@@ -58,14 +58,8 @@ def gemm(left: Operand, right: Right, result: Result, extent: Extent, *, tile: T
         return [[k.fma(p, q, s) for q, s in zip(b, partial)] for p, partial in zip(a, total)]
 
     def multiply(stage: Size) -> None:
-        if k.current_target().emulated:
-            with k.loop(tile.depth) as depth:
-                sums.value = step(sums.value, depth)
-            return
-        total = sums.value
-        for unrolled in range(tile.depth):
-            total = step(total, stage * tile.depth + unrolled)
-        sums.value = total
+        with k.loop(tile.depth, rolled=None if k.current_target().emulated else False) as depth:
+            sums.value = step(sums.value, stage * tile.depth + depth)
 
     pipeline(tile, start, end, lambda at: [f.fetch(at, end if ragged else None) for f in fetchers], stash, multiply)
 

@@ -59,8 +59,8 @@ def gemm_on_tensor_cores(
                     held.store(place(side, stage, *at), fetcher.pairs(words))
 
     def multiply(stage: Size) -> None:
-        total = [list(partial) for partial in sums.value]
-        for depth in range(0, tile.depth, shape[2]):
+        with k.loop(0, tile.depth, shape[2]) as depth:  # written out, it takes a driver five times as long to compile
+            total = [list(partial) for partial in sums.value]
 
             def load(side: int, role: int, outer: Value, by_column: bool) -> Value:
                 return k.load_matrix(
@@ -72,7 +72,7 @@ def gemm_on_tensor_cores(
                 b = load(1, k.RIGHT, my_column + j * shape[1], right.along_depth)
                 for a, partial in zip(lefts, total):
                     partial[j] = k.multiply_matrices(a, b, partial[j])
-        sums.value = total
+            sums.value = total
 
     pipeline(tile, start, end, lambda at: [f.fetch(at, end if ragged else None) for f in fetchers], stash, multiply)
     k.barrier()
