@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from harness import same_as_cpu
 from torch_keel.kernels.gemm import matmul
 
 CLOSE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -84,13 +83,10 @@ def test_a_token_takes_no_memory_for_the_weights():
 @pytest.mark.parametrize("tokens", [2, 16])
 def test_float8(tokens):
     a, b = torch.randn(tokens, 32).to(torch.float8_e5m2), torch.randn(48, 32).to(torch.float8_e4m3fn)
-
-    def product(a, b, left, right, bias):
-        a, b = a.view(torch.float8_e5m2), b.view(torch.float8_e4m3fn)
-        return torch._scaled_mm(a, b.t(), left, right, bias, out_dtype=torch.bfloat16)
-
-    for scales in (torch.rand(()), torch.rand(())), (torch.rand(tokens, 1), torch.rand(1, 48)):
-        same_as_cpu(product, a.view(torch.uint8), b.view(torch.uint8), *scales, torch.randn(48).bfloat16())
+    bias = torch.randn(48).bfloat16()
+    for left, right in (torch.rand(()), torch.rand(())), (torch.rand(tokens, 1), torch.rand(1, 48)):
+        got = torch._scaled_mm(*(x.to("keel") for x in (a, b.t(), left, right, bias)), out_dtype=torch.bfloat16)
+        torch.testing.assert_close(got.cpu(), (a.float() @ b.float().t() * left * right + bias).bfloat16())
 
 
 def test_float8_in_blocks():
