@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -26,12 +26,25 @@ from torch_keel.runtime.trust.verdicts import Verdicts
 Test = Callable[[Tensor], Tensor | Sequence[Tensor]]
 DRIVER_CHECKS = "driver checks"
 PAGED = "paged and wide"  # it needs a process of its own
+_SLOW = 0.05  # seconds for a product of side 512, which is 5 GFLOPS
 _SLACK = {torch.float16: 4e-3, torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-11}  # of the largest value
 
 
+@cache
+def _is_slow() -> bool:
+    """Some software drivers, as under Wine, say that they are GPUs."""
+    if api.get_device_properties().kind == "software":
+        return True
+    square, times = torch.ones(512, 512, device=NAME), []
+    for _ in range(3):
+        started = time.perf_counter()
+        (square @ square)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return min(times) > _SLOW
+
+
 def _large(size: int) -> int:
-    """A software driver is slow, and has the same kernels for any size."""
-    return max(1, size // 8) if api.get_device_properties().kind == "software" else size
+    return max(1, size // 8) if _is_slow() else size
 
 
 def _random(x: Tensor, *shape: int) -> Tensor:
