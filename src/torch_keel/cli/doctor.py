@@ -21,7 +21,7 @@ from torch_keel.frontend import api
 from torch_keel.runtime import devices
 from torch_keel.settings import settings
 
-SECONDS_A_TEST = 120
+SECONDS_A_TEST = 600  # Direct3D 12's compiler takes seconds over each product, and one test has eighteen
 _CHILD = "from torch_keel.cli.self_test import main; main()"
 _PERSONAL = ("uuid", "cache_dir")
 
