@@ -1,6 +1,7 @@
 """``torch.autocast("keel")``, with the policies that CUDA has (``ATen/autocast_mode.h``)."""
 
 import functools
+import importlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from torch_keel.bridge.arguments import tensors_in
-from torch_keel.bridge.tensors import is_ours
+from torch_keel.bridge.tensors import are_plain, is_ours
 from torch_keel.frontend import NAME, dispatcher
 
 LOWER_PRECISION = """
@@ -49,11 +50,17 @@ class _Weights(threading.local):
         self.casts: dict[tuple[int, torch.dtype, bool], tuple[torch.Tensor, int, torch.Tensor]] = {}
 
     def cast(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        key = id(weight), dtype, torch.is_grad_enabled()
-        known = self.casts.get(key)
-        if known is None or known[1] != weight._version:
-            known = self.casts[key] = weight, weight._version, weight.to(dtype)
-        return known[2]
+        has_gradient = torch.is_grad_enabled()
+        if (cast := self.find(weight, dtype, has_gradient)) is None:
+            self.keep(weight, cast := weight.to(dtype), has_gradient)
+        return cast
+
+    def find(self, weight: torch.Tensor, dtype: torch.dtype, has_gradient: bool) -> torch.Tensor | None:
+        known = self.casts.get((id(weight), dtype, has_gradient))
+        return known[2] if known and known[1] == weight._version else None
+
+    def keep(self, weight: torch.Tensor, cast: torch.Tensor, has_gradient: bool) -> None:
+        self.casts[id(weight), cast.dtype, has_gradient] = weight, weight._version, cast
 
 
 _weights = _Weights()
@@ -72,10 +79,35 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
         return [_cast(item, dtype) for item in value]
     if getattr(value, "dtype", dtype) is dtype or not _eligible(value):
         return value
-    is_weight = type(value) is torch.nn.Parameter and value.requires_grad and value.dtype == torch.float32
-    if is_weight and torch.is_autocast_cache_enabled() and not value.is_inference():
-        return _weights.cast(value, dtype)
-    return value.to(dtype)
+    return _weights.cast(value, dtype) if _is_parameter(value) and _may_be_kept(value) else value.to(dtype)
+
+
+def _is_parameter(value: object) -> bool:
+    return type(value) is torch.nn.Parameter and value.dtype is torch.float32
+
+
+def _may_be_kept(weight: torch.Tensor) -> bool:
+    return weight.requires_grad and torch.is_autocast_cache_enabled() and not weight.is_inference()
+
+
+@functools.cache
+def _layers() -> Any:
+    return importlib.import_module("torch_keel.ops.nn.mixed_precision").LAYERS  # not before the device is used
+
+
+def _layer(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """As `_lower_precision`, for an op that can cast its own parameters."""
+    dtype = torch.get_autocast_dtype(NAME)
+    x, weight, bias = _cast(args[0], dtype), args[1], args[2] if len(args) > 2 else None
+    suits = _is_parameter(weight) and (bias is None or _is_parameter(bias)) and x.dtype is dtype
+    if suits and are_plain(x, weight, bias) and not (x.is_nested or torch._C._is_tracing()):
+        keeps = _may_be_kept(weight)
+        cast = _weights.find(weight, dtype, False) if keeps else None
+        if found := _layers()[op._opname](x, weight, bias, args[3:], cast):
+            if keeps and cast is None:
+                _weights.keep(weight, found[1], False)
+            return found[0]
+    return _run_as(dtype, op, (x, *args[1:]), kwargs)
 
 
 def _run_as(dtype: torch.dtype, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,6 +145,7 @@ def _kernel(name: str, policy: _Policy) -> Callable[..., Any]:
 def install() -> None:
     policies: list[tuple[list[str], _Policy]] = [
         (LOWER_PRECISION + RECURRENT, _lower_precision),
+        (["linear", "conv2d", "conv3d"], _layer),
         (FLOAT32, functools.partial(_run_as, torch.float32)),
         (FLOAT32_UNLESS_TOLD, _float32_unless_told),
         (WIDEST, _widest),

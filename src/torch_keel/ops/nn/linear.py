@@ -35,13 +35,13 @@ def _product(plan: Plan, out: View, a: View, b: View, addend: View | None = None
     matmul(plan, out, a, b, addend=addend, split=relaxed(plan, out, a))
 
 
-def _plan_linear(plan: Plan, x: View, weight: View, bias: View | None) -> View:
+def plan_linear(plan: Plan, x: View, weight: View, bias: View | None) -> View:
     out = plan.empty((*x.shape[:-1], weight.shape[0]), x.element)
     _product(plan, _rows(plan, out), _rows(plan, x), weight.transpose(), bias)
     return out
 
 
-_linear = operation(_plan_linear, "linear.usual", state=precision)
+_linear = operation(plan_linear, "linear.usual", state=precision)
 
 
 def _is_usual(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
