@@ -12,6 +12,7 @@ calls it, and an exception in either step aborts the process. With an ordinary P
 import ctypes
 import itertools
 import operator
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from functools import partial
 
 import torch
 
+from torch_keel.frontend import cpp, requirements
 from torch_keel.runtime import devices
 
 _Exception = ctypes.c_void_p * 3  # type, value and traceback, as PyErr_Fetch hands them over
@@ -80,6 +82,18 @@ class _Hooks(torch._C._acc.PrivateUse1Hooks):
         return True
 
 
+def _answer_in_cpp(guard: _Guard) -> None:
+    """Spares every slice and every ``to`` a call into Python. Questions about streams still make one.
+
+    The guard's first three functions give the type, or the device of that type with index 0. Both come back in a
+    register as the type's number, except on Windows. PyTorch exports a function that gives that number.
+    """
+    number = cpp.exported("torch_cpu", "aoti_torch_device_type_privateuse1")
+    cpp.VirtualTable(cpp.address_of(guard)).override(dict.fromkeys(range(3), number))
+
+
 def install() -> None:
     torch._C._acc.register_python_privateuseone_hook(_Hooks())
-    torch._C._acc.register_python_privateuseone_device_guard(_Guard())
+    torch._C._acc.register_python_privateuseone_device_guard(guard := _Guard())
+    if sys.platform != "win32" and requirements.release() <= cpp.NEWEST_CHECKED:
+        _answer_in_cpp(guard)

@@ -14,16 +14,15 @@ from collections.abc import Iterable
 
 import torch
 
-from torch_keel.frontend import dispatcher, requirements
+from torch_keel.frontend import cpp, dispatcher, requirements
 
-_NEWEST_CHECKED = (2, 16)
 _WORDS = 512  # from the start of an op's record. That ends inside its table, and past the entries for dense tensors
 _PLAIN_FUNCTIONS = (2, 3)  # among an entry's words
 
 
 def _words_of(op: torch._ops.OpOverload) -> "ctypes.Array[ctypes.c_size_t]":
-    """A pybind object starts with a pointer to its C++ value, and an op's handle with a pointer to its record."""
-    handle = ctypes.c_size_t.from_address(id(op._handle) + object.__basicsize__).value
+    """An op's handle starts with a pointer to its record."""
+    handle = cpp.address_of(op._handle)
     return (ctypes.c_size_t * _WORDS).from_address(ctypes.c_size_t.from_address(handle).value)
 
 
@@ -41,7 +40,7 @@ def _entries(*keys: str) -> list[int]:
 
 
 def install(names: Iterable[str]) -> None:
-    if requirements.release() > _NEWEST_CHECKED:
+    if requirements.release() > cpp.NEWEST_CHECKED:
         return
     cpu, ours = _entries("CPU", "PrivateUse1")
     for name in names:

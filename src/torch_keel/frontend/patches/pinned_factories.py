@@ -9,9 +9,10 @@ and by compiler, so it is found by watching a call.
 import ctypes
 import functools
 import sys
-from pathlib import Path
 
 import torch
+
+from torch_keel.frontend import cpp
 
 # Each function's library, and its name as Microsoft's compiler and as the others write it.
 _HOOKS = (
@@ -24,19 +25,13 @@ _ALLOCATOR = (
     "?GetDefaultMobileCPUAllocator@c10@@YAPEAUAllocator@1@XZ",
     "_ZN3c1028GetDefaultMobileCPUAllocatorEv",
 )
-_BEFORE, _SLOTS = 2, 32  # words of a table: its type's description, and more functions than the hooks have
 _STORAGE_WORDS = 10  # a C++ storage has its allocator among so many
-_WORD = ctypes.sizeof(ctypes.c_void_p)
-_Getter = ctypes.CFUNCTYPE(ctypes.c_void_p)
-_Table = ctypes.c_void_p * (_BEFORE + _SLOTS)
 
 _allocator: int | None = None
 
 
 def _exported(library: str, microsoft: str, others: str) -> "ctypes._CFunctionType":
-    file = {"win32": "{}.dll", "darwin": "lib{}.dylib"}.get(sys.platform, "lib{}.so").format(library)
-    loaded = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / file))
-    return _Getter((microsoft if sys.platform == "win32" else others, loaded))
+    return cpp.exported(library, microsoft if sys.platform == "win32" else others)
 
 
 def made(tensor: torch.Tensor) -> bool:
@@ -50,23 +45,18 @@ def install() -> None:
         get_hooks, get_allocator = _exported(*_HOOKS), _exported(*_ALLOCATOR)
     except (OSError, AttributeError):  # a build of another shape, where such factories raise PyTorch's own error
         return
-    pointer, called = ctypes.c_void_p.from_address(get_hooks()), list[int]()
-    original, _allocator = pointer.value or 0, get_allocator()
-    table = _Table.from_buffer_copy(_Table.from_address(original - _BEFORE * _WORD))
+    table, called, _allocator = cpp.VirtualTable(get_hooks()), list[int](), get_allocator()
 
     def watch(slot: int) -> int | None:
         called.append(slot)
         return _allocator
 
-    watchers = [_Getter(functools.partial(watch, slot)) for slot in range(_SLOTS)]
-    watched = _Table(*table[:_BEFORE], *(ctypes.cast(each, ctypes.c_void_p) for each in watchers))
+    watchers = {slot: cpp.Getter(functools.partial(watch, slot)) for slot in range(cpp.SLOTS)}
     sample = torch.empty(1, device="cpu")
-    pointer.value = ctypes.addressof(watched) + _BEFORE * _WORD
+    table.override(watchers)
     try:
         sample = torch._pin_memory(sample)
     finally:
-        pointer.value = original
+        table.restore()
     if called and made(sample):
-        table[_BEFORE + called[-1]] = ctypes.cast(get_allocator, ctypes.c_void_p)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(table))  # C++ may use it after Python has ended
-        pointer.value = ctypes.addressof(table) + _BEFORE * _WORD
+        table.override({called[-1]: get_allocator})

@@ -113,7 +113,7 @@ class _Node(torch.autograd.Function):
         is_recorded = torch.is_grad_enabled()
         with torch.enable_grad():
             given = [x.view_as(x), *(None if each is None else each.to(x.dtype) for each in ctx.parameters)]
-            inputs = [each for each, is_wanted in zip(given, wanted) if is_wanted]
+            inputs = [each for each, is_wanted in zip(given, wanted) if is_wanted and each is not None]
             found = iter(
                 torch.autograd.grad(ctx.layer.formula(*given, *ctx.options), inputs, grad, create_graph=is_recorded)
             )
