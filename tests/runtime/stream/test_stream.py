@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fake_driver import ADAPTER, named
+from programs import python
 from rig import MiB, rig
 from torch_keel.drivers.limits import limits_of
 from torch_keel.runtime.launch.timing import Speed
@@ -66,6 +67,26 @@ def test_a_hot_launch_still_reports_its_faults():
     assert results[279].item() == results[281].item() == 6
     with pytest.raises(IndexError):
         results[280].item()
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_bad_data_is_followed_through_shortcuts(waits):
+    source = f"""
+import pytest, torch, torch_keel
+table, good, bad = (torch.tensor(values).to("keel") for values in ([5.0, 6.0], [1], [2]))
+for index in (*[good] * 8, bad, good):
+    x = table.index_select(0, index)
+    for turn in range(600):
+        x = x + 1
+        if {waits} and turn % 100 == 0:
+            torch.keel.synchronize()
+    if index is good:
+        assert x.item() == 606
+    else:
+        pytest.raises(IndexError, x.item)
+print("followed")
+"""
+    assert "followed" in python("-c", source).stdout
 
 
 def test_one_number_is_read_with_no_submission_of_its_own():

@@ -20,6 +20,7 @@ from torch_keel.runtime.memory.allocator import Allocator, occupy
 from torch_keel.runtime.storage.pool import give_back
 from torch_keel.runtime.stream.barriers import conflicts, stamp
 from torch_keel.runtime.stream.batch import MOST_LAUNCHES
+from torch_keel.runtime.stream.faults import Other
 from torch_keel.runtime.stream.stream import Stream
 
 HOT_RUNS = 3
@@ -48,7 +49,9 @@ class _Shortcut:
         seconds = self._estimate(SHORT * stream.pace.budget)
         self._locate(source.unpack(offsets, routine.operands))
         self._reserve(allocator)
-        source.add("{}", self._batch.log.append(self._run))
+        # A run that stayed in the log would keep its objects alive long enough to make work for the garbage collector.
+        log, are_possible = self._batch.log, source.constant(stream.faults).are_possible
+        source.add("{}.append({} if {} else {})", log, self._run, are_possible, Other(routine.effects))
         self._record()
         for slot in routine.scratch:
             source.add("{}", source.constant(give_back)(self._storages[slot]))

@@ -44,7 +44,7 @@ class Work(Protocol):
 
 
 class Other(NamedTuple):
-    """Work that is no run of a plan."""
+    """Work that is no run of a plan; or with no storages, work that can have met no bad data."""
 
     effects: Effects
     storages: Sequence[Storage] = ()
@@ -69,10 +69,11 @@ class Faults:
     def __init__(self) -> None:
         self.spoiled: weakref.WeakSet[Storage] = weakref.WeakSet()
         self.gone: weakref.WeakSet[Storage] = weakref.WeakSet()  # these have tensors, but no memory
+        self.are_possible = False  # work that is recorded now might read bad data. The stream turns it off
 
     def spoil(self, storage: Storage, cause: Cause | None) -> None:
         if storage.nbytes:
-            storage.spoiled = cause
+            storage.spoiled, self.are_possible = cause, True
             (self.spoiled.add if cause else self.spoiled.discard)(storage)
 
     def lose(self, storage: Storage, cause: Cause) -> None:
@@ -90,7 +91,7 @@ class Faults:
                 if code:
                     kind, message = entry.program.faults[code - 1]
                     causes[entry.origin] = kind, f"{entry.op}: {message.format(*numbers)}"
-            elif self.spoiled:
+            elif self.spoiled and storages:
                 causes = {slot: cause for slot in effects.reads if (cause := storages[slot].spoiled)}
                 for slot, nbytes in effects.overwritten.items():
                     if resolved(nbytes, entry.sizes) == storages[slot].nbytes and storages[slot].spoiled:

@@ -44,7 +44,7 @@ class Stream:
     """One device's queue. Work is recorded into `batch`, which is submitted when the pace says so."""
 
     def __init__(self, driver: Driver, limits: Limits, faults: Faults, counts: Counter[str]) -> None:
-        self._driver, self._limits, self._faults, self._counts = driver, limits, faults, counts
+        self._driver, self._limits, self.faults, self._counts = driver, limits, faults, counts
         self.pace, self.barriers = Pace(limits), Barriers()
         reports = limits.batches * MOST_LAUNCHES * FAULT_BYTES
         most = 1 << max(20, (driver.headroom(driver.heap("host")) // 16).bit_length() - 1)  # of a small heap
@@ -139,7 +139,7 @@ class Stream:
         at = batch.faults_at + (batch.launches + ahead) * FAULT_BYTES
         self.staging.bytes[at : at + len(CLEAR)] = CLEAR
         batch.log.append(Report(work.effects, work.storages, op, origin, program, at))
-        batch.may_fault = True
+        batch.may_fault = self.faults.are_possible = True
         return self.staging.address + at
 
     def start_timing(self) -> int:
@@ -230,8 +230,11 @@ class Stream:
         batch = self.in_flight[0]
         if batch.timings:
             self._read_clock(batch)
-        if batch.may_fault or self._faults.spoiled:
-            self._faults.follow(batch.log, self.staging.bytes)
+        if (faults := self.faults).are_possible:
+            if batch.may_fault or faults.spoiled:
+                faults.follow(batch.log, self.staging.bytes)
+            later = (each for each in (*self.in_flight, self.batch) if each is not batch)
+            faults.are_possible = bool(faults.spoiled) or any(each.may_fault for each in later)
         for ring, head in zip(self._rings, batch.ring_heads):
             ring.give_back(head)
         self.ended = batch.serial
