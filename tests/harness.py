@@ -81,6 +81,9 @@ def translate(code, *options):
 def _round_trip(function, target):
     with tempfile.TemporaryDirectory() as folder:
         text, result = translate(to_spirv(function, target), "--vulkan-semantics"), Path(folder, "kernel.spv")
+        # Metal keeps a chain of fma in order. GLSL keeps only precise sums and products so.
+        kept = "float kept_fma(float a, float b, float c) { precise float sum = a * b + c; return sum; }\n"
+        text = text.replace("fma(", "kept_fma(").replace("void main()", f"{kept}void main()")
         _run(["glslangValidator", *"--stdin -S comp --target-env vulkan1.2 -o".split(), str(result)], text.encode())
         return result.read_bytes()
 
