@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the op tests on WebGPU, and then gives every kernel that they built to Tint, the strictest reader of WGSL.
+# WGSL has no float64, which is wgpu's own addition, so that is turned off.
 # Arguments go to pytest, in place of tests/ops. It needs npm, and keeps Dawn in $KEEL_TOOLS: see debian.sh.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -10,7 +11,7 @@ kernels=$(mktemp -d)
 trap 'rm -r "$kernels"' EXIT
 cd "$checkout"
 status=0
-KEEL_DRIVER=webgpu python -m pytest -q --wgsl="$kernels" "${@:-tests/ops}" || status=$?
+KEEL_DRIVER=webgpu KEEL_DISABLE=float64 python -m pytest -q --wgsl="$kernels" "${@:-tests/ops}" || status=$?
 cd "$dawn"
 node "$checkout/tools/tint.mjs" "$kernels"
 exit $status

@@ -1,6 +1,6 @@
 """Decides, from wgpu's report of a device, what Keel will use of it.
 
-Kernels get the same few features everywhere: those of standard WGSL, which all three APIs beneath have.
+Kernels are in standard WGSL, which all three APIs beneath can run. The one exception is float64, which only Vulkan has.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ def identity(report: Report, twin: int) -> str:
 def describe(position: int, report: Report, twin: int, memory: int) -> Adapter:
     limits, least = report.limits, Adapter
     has_clock = "TimestampQuery" in report.features
+    has_doubles = report.beneath == "Vulkan" and {"ShaderF64", "ShaderInt64"} <= report.features  # for their bits
     return Adapter(
         position,
         report.name,
@@ -34,7 +35,7 @@ def describe(position: int, report: Report, twin: int, memory: int) -> Adapter:
         identity(report, twin),
         missing=() if "Immediates" in report.features and limits["maxImmediateSize"] >= 64 else ("immediates",),
         memory=memory,
-        features=frozenset(["half_conversion", *["timestamps"] * has_clock]),
+        features=frozenset(["half_conversion", *["timestamps"] * has_clock, *["float64"] * has_doubles]),
         traits=frozenset(["translated"] * (report.beneath != "Vulkan")),
         registers=REGISTERS.get(report.vendor, least.registers),
         vendor=report.vendor,

@@ -12,7 +12,7 @@ import struct
 
 from torch_keel.lang import ir
 from torch_keel.lang.target import Target
-from torch_keel.lang.types import Type, boolean, f32, i32, u32, vector
+from torch_keel.lang.types import Type, boolean, f32, f64, i32, u32, vector
 from torch_keel.lang.wgsl.analysis import nodes_of, prune, unproven_branches
 
 _OWN_WORDS = 2  # pushed before the arguments: a zero, and the place in the notes of the arguments that do not fit
@@ -37,7 +37,6 @@ _EXPRESSIONS = {
     "umod": "{type}(u32({}) % u32({}))",
     "select": "select({2}, {1}, {0})",
     "convert": "{type}({})",
-    "bitcast": "bitcast<{type}>({})",
     "fma": "fma({}, {}, {})",
     "rsqrt": "inverseSqrt({})",
     "count_bits": "i32(countOneBits({}))",
@@ -57,6 +56,10 @@ _HELPERS = {
     "is_number": "fn is_number(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) <= 0x7f800000u; }",
     # No compiler can see through this, so none can fold, fuse or reorder across it.
     "hidden": "fn hidden(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ pushed.zero); }",
+    # These three are not standard WGSL, but wgpu's own.
+    "to_double": "fn to_double(x: vec2<u32>) -> f64 { return bitcast<f64>(u64(x.x) | (u64(x.y) << 32u)); }",
+    "from_double": "fn from_double(x: f64) -> vec2u { let y = bitcast<u64>(x); return vec2(u32(y), u32(y >> 32u)); }",
+    "hidden_double": "fn hidden_double(x: f64) -> f64 { return bitcast<f64>(bitcast<u64>(x) ^ u64(pushed.zero)); }",
     "agreed": """var<workgroup> vote: u32;
 fn agreed(me: u32, condition: bool) -> bool {
   if me == 0u { vote = u32(condition); }
@@ -80,8 +83,8 @@ def _name(type_: Type) -> str:
     return "bool" if type_ is boolean else type_.name
 
 
-def _as(type_: Type, source: Type, text: str) -> str:
-    return text if type_ is source else f"bitcast<{_name(type_)}>({text})"
+def _words_of(pushed: ir.Node) -> range:
+    return range(pushed.detail, pushed.detail + pushed.type.bits // 8, 4)
 
 
 class _Emitter:
@@ -97,7 +100,7 @@ class _Emitter:
         self.accesses: dict[str, set[str]] = {}  # by binding
         self.unproven = unproven_branches(function.body)
         nodes = list(nodes_of(function.body))
-        self.words = sorted({node.detail for node in nodes if node.op == "pushed"})
+        self.words = sorted({offset for node in nodes if node.op == "pushed" for offset in _words_of(node)})
         self.pushed = self.words[: target.push_bytes // 4 - _OWN_WORDS]
         self.atomic = {node.detail[0] for node in nodes if node.op == "shared_atomic"}
         # Metal writes a vector's component by rewriting the vector, and Direct3D cannot index one that it writes.
@@ -146,16 +149,28 @@ class _Emitter:
         self.helpers.add(helper)
         return f"{helper}({', '.join(args)})"
 
+    def bits_as(self, type_: Type, source: Type, text: str) -> str:
+        if type_ is source:
+            return text
+        if f64 in (type_, source):
+            return self.call("to_double" if type_ is f64 else "from_double", text)
+        return f"bitcast<{_name(type_)}>({text})"
+
+    def hidden(self, type_: Type, text: str) -> str:
+        return self.call("hidden_double" if type_ is f64 else "hidden", text)
+
     # Arithmetic
 
     def constant(self, node: ir.Node) -> str:
         """WGSL refuses a constant expression that overflows or is not finite. What a `let` names is not one."""
         number, name = node.detail, self.new_name(node)
-        if node.type is f32:
-            self.start.append(f"let {name}_bits = {struct.unpack('I', struct.pack('f', number))[0]:#x}u;")
-            text = f"bitcast<f32>({name}_bits)"
+        if node.type.is_float:
+            words = memoryview(struct.pack("f" if node.type is f32 else "d", number)).cast("I")
+            bits = vector(u32, len(words))
+            self.start.append(f"let {name}_bits = {_name(bits)}({', '.join(f'{word:#x}u' for word in words)});")
+            text = self.bits_as(node.type, bits, f"{name}_bits")
             # Compilers take `x * 0` for zero and `x + 0` for x, and assume that nothing is infinite.
-            text = text if number and math.isfinite(number) else self.call("hidden", text)
+            text = text if number and math.isfinite(number) else self.hidden(node.type, text)
         else:
             text = str(number).lower() if node.type is boolean else f"{node.type.name}({number})"
         self.start.append(f"let {name} = {text};")
@@ -163,19 +178,22 @@ class _Emitter:
 
     def expression(self, node: ir.Node, args: list[str]) -> str:
         op, is_exact = node.op, node.detail is True
-        of_floats = bool(args) and node.args[-1].type is f32
+        of_floats = bool(args) and node.args[-1].type.is_float
         if op in _HELPERS:
             self.helpers.add(op)
         if is_exact:
-            args = [text if arg.detail is True else self.call("hidden", text) for arg, text in zip(node.args, args)]
+            args = [text if arg.detail is True else self.hidden(arg.type, text) for arg, text in zip(node.args, args)]
         elif of_floats and len(args) == 2 and args[0] == args[1] and op != "mul":  # `x - x` may be NaN
-            args[0] = self.call("hidden", args[0])
+            args[0] = self.hidden(node.args[0].type, args[0])
         if of_floats and node.type is boolean and self.target.translated:  # their compilers assume that there is no NaN
             numbers = " & ".join(self.call("is_number", text) for text in args)
             test = f"({_EXPRESSIONS['eq' if op == 'ne' else op].format(*args)}) & {numbers}"
             return f"!({test})" if op == "ne" else test
         text = _BY_TYPE.get((op, node.type), _EXPRESSIONS[op]).format(*args, type=_name(node.type))
-        return self.call("hidden", text) if is_exact else text
+        return self.hidden(node.type, text) if is_exact else text
+
+    def on_bitcast(self, node: ir.Node, x: str) -> str:
+        return self.bits_as(node.type, node.args[0].type, x)
 
     def on_construct(self, node: ir.Node, *parts: str) -> str:
         return f"{_name(node.type)}({', '.join(parts)})"
@@ -189,8 +207,10 @@ class _Emitter:
     # Arguments and buffers
 
     def on_pushed(self, node: ir.Node) -> str:
-        rest = self.words.index(node.detail) - len(self.pushed)
-        return _as(node.type, u32, f"pushed.at{node.detail}" if rest < 0 else f"notes[pushed.rest + {rest}u]")
+        places = {offset: self.words.index(offset) - len(self.pushed) for offset in _words_of(node)}
+        words = [f"pushed.at{offset}" if at < 0 else f"notes[pushed.rest + {at}u]" for offset, at in places.items()]
+        bits = vector(u32, len(words))
+        return self.bits_as(node.type, bits, f"{_name(bits)}({', '.join(words)})")
 
     def access(self, kind: str, node: ir.Node, *args: str) -> str:
         high = node.args[0].args[1]
@@ -199,15 +219,15 @@ class _Emitter:
         return f"{kind}_{binding}({', '.join(args)})"
 
     def on_load_at(self, node: ir.Node, address: str) -> str:
-        return _as(node.type, vector(u32, node.detail // 4), self.access(f"load{node.detail}", node, address))
+        return self.bits_as(node.type, vector(u32, node.detail // 4), self.access(f"load{node.detail}", node, address))
 
     def on_store_at(self, node: ir.Node, address: str, value: str) -> None:
-        words = _as(vector(u32, node.detail // 4), node.args[1].type, value)
+        words = self.bits_as(vector(u32, node.detail // 4), node.args[1].type, value)
         self.lines.append(f"{self.access(f'store{node.detail}', node, address, words)};")
 
     def on_atomic_at(self, node: ir.Node, address: str, value: str) -> str:
         kind = f"signed_{node.detail}" if node.type is i32 and node.detail != "add" else node.detail
-        return _as(node.type, u32, self.access(kind, node, address, _as(u32, node.type, value)))
+        return self.bits_as(node.type, u32, self.access(kind, node, address, self.bits_as(u32, node.type, value)))
 
     def on_exchange_at(self, node: ir.Node, address: str, old: str, new: str) -> str:
         return self.access("exchange", node, address, old, new)

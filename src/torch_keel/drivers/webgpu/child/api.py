@@ -17,7 +17,8 @@ _MAJOR_VERSION = 29  # the C API changes with each
 _KINDS = {1: "discrete", 2: "integrated", 3: "software"}
 # One API for each system, so that a GPU is listed once: wgpu's bit for it, and its name.
 _BENEATH = {"win32": (8, "Direct3D 12"), "darwin": (4, "Metal")}.get(sys.platform, (1, "Vulkan"))
-_FEATURES = ("Immediates", "MappablePrimaryBuffers", "TimestampQuery", "TimestampQueryInsidePasses")
+_FEATURES: tuple[str, ...] = ("Immediates", "MappablePrimaryBuffers", "TimestampQuery", "TimestampQueryInsidePasses")
+_FEATURES += ("ShaderF64", "ShaderInt64")
 _NONCONFORMANT_TOO = 0x8  # drivers that do not claim conformance, such as software ones
 _BUDGET_PERCENT = 95  # of what the system allows the process. Past it, a buffer is refused rather than paged
 
