@@ -114,6 +114,8 @@ class Source:
         self._depth -= 1
 
     def function(self, title: str, parameters: str) -> Callable[..., Any]:
-        constants = ", ".join(f"c{i}" for i in range(len(self._constants)))
-        lines = [f"def make({constants}):\n def {title}({parameters}):", *self._lines]
+        constants = [f"c{i}" for i in range(len(self._constants))]
+        if "*" not in parameters:  # defaults are one object, where a closure has one for each constant
+            parameters += "".join(f", {name}={name}" for name in constants)
+        lines = [f"def make({', '.join(constants)}):\n def {title}({parameters}):", *self._lines]
         return _factory("\n  ".join(lines) + f"\n return {title}", title)(*self._constants)
