@@ -70,3 +70,9 @@ def test_tensors_that_are_apart_need_no_trial(monkeypatch):
     monkeypatch.delattr(tangles, "by_name")
     x = ramp("keel")
     assert torch.cumsum(x, 0, out=torch.empty_like(x))[-1] == 21
+
+
+def test_made_up_indices_are_not_given_to_a_kernel_that_trusts_them():
+    indices = torch.zeros(2, 2, 2, 2, dtype=torch.int64, device="keel")
+    with pytest.raises(RuntimeError, match="must not overlap"):
+        torch._convert_indices_from_csr_to_coo(indices, indices, out=indices.new_empty(1).expand(5, 16))

@@ -58,3 +58,12 @@ def test_jagged_attention(causal, crossed):
 
     keys = [x.requires_grad_(crossed) for x in rows(2, 8, lengths=(4, 1, 7))]
     same_as_cpu(run, rows(2, 8), keys, rtol=1e-4, atol=1e-5)
+
+
+def test_sizes_that_are_on_the_device_are_not_read_as_addresses():
+    sizes, strides, offsets = (torch.tensor(x, device="keel") for x in ([[1], [3]], [[1], [1]], [0, 1]))
+    values = torch.arange(6.0, device="keel")
+    viewed = torch._nested_view_from_buffer(values, sizes, strides, offsets)
+    assert [x.tolist() for x in viewed.unbind()] == [[0], [1, 2, 3]]
+    padded = torch._nested_from_padded(values.view(2, 3), sizes)
+    assert [x.tolist() for x in padded.unbind()] == [[0], [3, 4, 5]]

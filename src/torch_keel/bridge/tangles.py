@@ -25,6 +25,8 @@ _REASON = "what it writes overlaps in memory, and the result depends on the CPU'
 _REFUSALS = ("memory location", "overlap")  # PyTorch's messages have one of these
 _MOST_ELEMENTS = 4096  # with a larger tensor, every size is cut down for the trial
 _CUT_SIZE = 3
+# The CPU's kernels for these trust their indices, and would write out of bounds on those that a trial makes up.
+_NO_TRIAL = ("_convert_indices_from_coo_to_csr", "_convert_indices_from_csr_to_coo")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ def needs_cpu(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     ]
     if not (pairs or repeats):
         return False
+    if op._opname in _NO_TRIAL:
+        raise RuntimeError(f"{op._opname}: its output must not overlap itself or an input")
     refusal, differs = _trial(op, _sketched(values, given, pairs))
     if refusal:
         raise RuntimeError(f"{op._opname}: {refusal}")

@@ -27,8 +27,16 @@ _BORROWED = """
     _safe_softmax _softmax_backward_data native_dropout native_dropout_backward
 """
 registry.borrow("NestedTensor", _BORROWED.split())
+
+
+def _with_sizes_on_host(kernel: Callable[..., Tensor], values: Tensor, *layout: Tensor | bool) -> Tensor:
+    """The CPU's kernel reads the sizes, strides and offsets through their pointers."""
+    require(tensors.is_ours(values), f"a nested tensor's values are on {values.device}, so its sizes must be there too")
+    return kernel(values, *(x.cpu() if isinstance(x, Tensor) else x for x in layout))
+
+
 for _name in ("_nested_view_from_buffer", "_nested_from_padded"):
-    registry.register(_name, tensors.cpu_kernel(_name))
+    registry.register(_name, partial(_with_sizes_on_host, tensors.cpu_kernel(_name)))
 
 
 def _arithmetic(kernel: Callable[..., Tensor], *operands: Tensor | complex, **options: complex) -> Tensor:
