@@ -31,3 +31,8 @@ def test_an_op_that_reads_a_keel_pointer_is_found():
     )
     done = sweep("positive", "-m", "plain", first=planted)
     assert done.returncode == 1 and "aten::positive [plain] crash" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_cpu_kernel_that_ignores_an_expanded_outputs_strides_has_room():
+    done = sweep("avg_pool3d_backward.grad_input", "-m", "overlap")
+    assert done.returncode == 0, done.stdout + done.stderr

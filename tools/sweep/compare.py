@@ -67,7 +67,7 @@ def compare(got, want, precise, dtype, values=True, strides=True):
 
         def truth():
             results = tree_leaves(precise())
-            return results[i].to_dense() if len(results) == len(want) else None
+            return results[i].to_dense() if len(results) == len(want) and results[i] is not None else None
 
         if values and (wrong := _wrong_elements(ours, theirs, truth, dtype)).any():
             at = tuple(wrong.nonzero()[0].tolist())

@@ -161,7 +161,9 @@ def _outcome(op: OpOverload, sketches: tuple[Any, ...], apart: bool) -> list[Ten
     def tensor(sketch: _Sketch) -> Tensor:
         if sketch.memory not in memories:
             sharing = [each for each in found if each.memory == sketch.memory]
-            size = max(tensors.span(x.shape, x.strides, x.offset) * x.dtype.itemsize for x in sharing)
+            # A few of the CPU's kernels ignore an output's strides, so there is room for a dense one too.
+            layouts = [(x, strides) for x in sharing for strides in (x.strides, dense_strides(x.shape))]
+            size = max(tensors.span(x.shape, strides, x.offset) * x.dtype.itemsize for x, strides in layouts)
             memories[sketch.memory] = _values(-(-size // sketch.dtype.itemsize), sketch.dtype, has_floats)
         blank = torch.empty(0, dtype=sketch.dtype, device="cpu")
         return blank.set_(memories[sketch.memory].untyped_storage(), sketch.offset, sketch.shape, sketch.strides)

@@ -56,10 +56,13 @@ class Mirror:
         extents = [bytes_of(tensor) for tensor in group if tensor.numel()] or [range(base, base)]
         start = (min(each.start for each in extents) - base) // _WIDEST_ITEM * _WIDEST_ITEM
         size = max(each.stop for each in extents) - base - start
-        block = torch.empty(size, dtype=torch.uint8, device="cpu")
+        # A few of the CPU's kernels ignore an output's strides, and write more than an expanded one has room for.
+        written = [x for x in self._written if any(x is each for each in group) and _repeats(x)]
+        room = max([size, *(x.data_ptr() - base - start + x.nbytes for x in written)])
+        block = torch.empty(room, dtype=torch.uint8, device="cpu")
         if needed and size:
             source = group[0].new_empty(0, dtype=torch.uint8)
-            block.copy_(source.set_(group[0].untyped_storage(), start, (size,), (1,)))
+            block[:size].copy_(source.set_(group[0].untyped_storage(), start, (size,), (1,)))
         self._hosts.update((id(tensor), _view(block, start, tensor)) for tensor in group)
 
     def to_host(self, value: Any) -> Any:

@@ -156,3 +156,9 @@ def test_dropout_uses_one_mask_forward_and_backward(launched, monkeypatch, dtype
 
 def test_dropping_everything_gives_zeros():
     assert not attend(*map(to_keel, operands(4, 35, 24, (8, 24))), dropout_p=1.0, enable_gqa=True).any()
+
+
+def test_the_fused_op_refuses_a_key_of_another_batch():
+    query = torch.ones(2, 2, 2, 2, device="keel")
+    with pytest.raises(RuntimeError, match="do not fit"):
+        torch.ops.aten._scaled_dot_product_fused_attention_overrideable(query, query[:1], query)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torch_keel import lang as k
 from torch_keel.bridge import registry, tensors
+from torch_keel.bridge.checks import expect_shape
 from torch_keel.bridge.generators import draw_key
 from torch_keel.bridge.layouts import broadcast
 from torch_keel.bridge.planning import operation, planned
@@ -76,6 +77,14 @@ def grouped(view: View, key: View) -> View:
     return view.unflatten(1, (key.shape[1], view.shape[1] // key.shape[1]))
 
 
+def _require_fit(query: View, key: View, value: View) -> None:
+    """For a direct call of the fused op, which `_suits` has not seen."""
+    q, kept, v = query.shape, key.shape, value.shape
+    fits = len(q) == len(kept) == len(v) == 4 and kept[:3] == v[:3] and q[0] == kept[0] and q[3] == kept[3]
+    if not (fits and kept[1] > 0 and q[1] % kept[1] == 0 and query.element is key.element is value.element):
+        raise RuntimeError(f"scaled_dot_product_attention: the query {query}, key {key} and value {value} do not fit")
+
+
 def _problem(
     query: View, key: View, value: View, mask: Any, dropout: float, causal: bool, scale: Any, seed: Any
 ) -> Any:
@@ -97,6 +106,7 @@ def like(plan: Plan, view: View, features: int) -> View:
 def _plan_forward(
     plan: Plan, number: k.Late, query: View, key: View, value: View, mask: Any, dropout: float, *rest: Any
 ) -> Any:
+    _require_fit(query, key, value)
     out, log_sums = like(plan, query, value.shape[3]), plan.empty(query.shape[:3], k.float32)
     seed = plan.empty((), k.int64)
     problem = _problem(query, key, value, mask, dropout, rest[0], rest[1], k.Scalar(number, k.i64))
@@ -136,6 +146,10 @@ def fused_attention_backward(
     plan: Plan, grad: View, query: View, key: View, value: View, mask: Any, wanted: Any, *saved: Any, scale: Any = None
 ) -> Any:
     out, log_sums, *_, dropout, causal, seed, _ = saved
+    _require_fit(query, key, value)
+    for what, view in ("the gradient", grad), ("the output", out):
+        expect_shape(plan.name, what, view, (*query.shape[:3], value.shape[3]))
+    expect_shape(plan.name, "the log sums", log_sums, query.shape[:3])
     grads = [like(plan, view, view.shape[3]) for view in (query, key, value)]
     given = grouped(grad, key), grouped(out, key), grouped(log_sums, key).unsqueeze(-1)
     problem = _problem(query, key, value, mask, dropout, causal, scale, seed)
