@@ -81,3 +81,9 @@ def test_dropout_falls_between_layers_in_training_alone():
     layer, x = nn.LSTM(3, 4, 2, dropout=1.0).to("keel"), torch.randn(4, 2, 3).to("keel")
     assert layer(x)[0].equal(layer(-x)[0]) and layer(x)[0].any()
     assert not layer.eval()(x)[0].equal(layer(-x)[0])
+
+
+def test_states_for_different_numbers_of_layers_are_refused():
+    x, weight = torch.ones(2, 2, 2, device="keel"), torch.ones(8, 2, device="keel")
+    with pytest.raises(RuntimeError, match="differ in their layers"):
+        torch.lstm(x, [x, x[:1]], [weight] * 4, False, 2, 0.0, False, False, False)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_keel.bridge import registry, tensors
+from torch_keel.bridge.checks import require
 from torch_keel.ops.nn.recurrence import CELLS, Cell, histories_of
 
 _FEWEST_STEPS = 3  # for shorter sequences, PyTorch's own version calls fewer ops
@@ -52,6 +53,9 @@ class _Stack:
     def __init__(self, cell: Cell, start: Any, parameters: list[Tensor], has_biases: bool, *options: Any) -> None:
         self._depth, self._dropout, self._training, bidirectional = options
         self._cell, self._firsts, self._sides = cell, start if cell.states > 1 else [start], 1 + bidirectional
+        # PyTorch's own version pairs an LSTM's two states layer by layer, and would read past the end of the shorter.
+        layers = [first.shape[:1] for first in self._firsts]
+        require(all(each == layers[0] for each in layers), f"{cell.name}: the first states differ in their layers")
         self._each = each = 4 if has_biases else 2
         self._weights = [parameters[at : at + each] for at in range(0, len(parameters), each)]
 
