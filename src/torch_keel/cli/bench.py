@@ -46,7 +46,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--devices", type=_devices, help="default: keel,cpu, and cuda if there is one")
     parser.add_argument("--size", choices=["full", "small"], help="default: small on a software driver, else full")
     parser.add_argument("--compile", action="store_true", help="run the models through torch.compile")
-    parser.add_argument("--tf32", action="store_true", help="let float32 matmuls and convolutions use tensor cores")
+    precision = parser.add_mutually_exclusive_group()
+    precision.add_argument("--tf32", action="store_true", help="let float32 matmuls and convolutions use tensor cores")
+    precision.add_argument("--defaults", action="store_true", help="let only convolutions, as PyTorch does by default")
     parser.add_argument("--timeout", type=positive, default=300, help="seconds for each workload (default: 300)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
@@ -75,7 +77,7 @@ def main(args: argparse.Namespace) -> int:
     devices = args.devices or [NAME, *["cuda"] * torch.cuda.is_available(), "cpu"]
     gpus = {device: api.get_device_properties(device) for device in devices if device.startswith(NAME)}
     size = args.size or ("small" if any(gpu.kind == "software" for gpu in gpus.values()) else "full")
-    options = {"size": size, "compile": args.compile, "tf32": args.tf32}
+    options = {"size": size, "compile": args.compile, "tf32": args.tf32, "defaults": args.defaults}
 
     results: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in args.only}
     with tqdm(total=len(devices) * len(results), leave=False, disable=None) as bar:
@@ -92,6 +94,7 @@ def main(args: argparse.Namespace) -> int:
     else:
         for device, name in names.items():
             print(f"{device}: {name}")
-        print(f"Median time of a step, at {size} size{', compiled' * args.compile}{', TF32 allowed' * args.tf32}\n")
+        notes = ", compiled" * args.compile + ", TF32 allowed" * args.tf32 + ", PyTorch's defaults" * args.defaults
+        print(f"Time of a step, at {size} size{notes}\n")
         print(table(results, devices))
     return int(any("error" in by_device[device] for by_device in results.values() for device in gpus))

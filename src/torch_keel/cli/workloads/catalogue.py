@@ -26,6 +26,7 @@ class Setup:
     size: str = "full"  # or "small". The sizes in the workloads' names are those of "full"
     compile: bool = False
     tf32: bool = False
+    defaults: bool = False  # PyTorch's: TF32 for convolutions alone
 
     def pick(self, full: T, small: T) -> T:
         return full if self.size == "full" else small

@@ -41,7 +41,7 @@ def main() -> None:
     setup = Setup(**json.loads(sys.argv[1]))
     if setup.device.startswith("keel"):
         importlib.import_module("torch_keel")
-    torch.backends.cudnn.allow_tf32 = setup.tf32
+    torch.backends.cudnn.allow_tf32 = setup.tf32 or setup.defaults
     torch.set_float32_matmul_precision("high" if setup.tf32 else "highest")
     for name in sys.argv[2:]:
         torch.manual_seed(0)
