@@ -67,6 +67,9 @@ def multiply_packed(
 ) -> View:
     """out[m, n] = finish(x[m, :] . weights[n, :], *extras)."""
     (tokens, depth), rows = x.shape, out.shape[1]
+    if not depth:  # past the end a decoder reads its last run again, and here there is none
+        multiply(plan, [out], x, plan.empty((rows, 0), x.element), finish, extras)
+        return out
     if tokens < _WORTH_EXPANDING or not uses_tensor_cores(plan.target, x.element):
         left = Matrix.of(contiguous(plan, x), 0, 1, along_depth=True)
         product(plan, [out], (0, 1), left, Packed(weights), depth, finish, extras)
