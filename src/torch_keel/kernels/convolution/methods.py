@@ -7,6 +7,7 @@ import math
 from types import ModuleType
 from typing import NamedTuple
 
+from torch_keel import lang as k
 from torch_keel.kernels.convolution import direct, implicit, winograd
 from torch_keel.kernels.convolution.window import Window
 from torch_keel.kernels.general.coordinates import ceil_div
@@ -28,15 +29,16 @@ def _methods(plan: Plan, y: View, x: View, window: Window) -> list[ModuleType]:
         return [direct]
     if not winograd.applies(x, window) or min(made, taken) < _FEW_CHANNELS:
         return [implicit]
-    blocks = y.shape[0] * math.prod(ceil_div(size, 4) for size in y.shape[3:])
-    moved = (72 + 16) * blocks * (made + taken) + 72 * made * taken
-    gain = 9 * y.numel * taken / (36 * max(blocks, 32) * made * taken + _BALANCE * moved)
-    return [winograd] if gain > 1.5 else [winograd, implicit] if gain > 0.9 else [implicit]
+    with k.preference():
+        blocks = y.shape[0] * math.prod(ceil_div(size, 4) for size in y.shape[3:])
+        moved = (72 + 16) * blocks * (made + taken) + 72 * made * taken
+        gain = 9 * y.numel * taken / (36 * max(blocks, 32) * made * taken + _BALANCE * moved)
+        return [winograd] if gain > 1.5 else [winograd, implicit] if gain > 0.9 else [implicit]
 
 
 def _run(plan: Plan, name: str, y: View, x: View, window: Window, *args: object) -> None:
     methods = {method.__name__.rpartition(".")[2]: method for method in _methods(plan, y, x, window)}
-    key = (name, window, x.element, x.order, x.shape[1:3], y.shape[2])
+    key = (name, window, x.element, x.order, tuple(map(k.preferred, x.shape[1:3])), k.preferred(y.shape[2]))
 
     def build(plan: Plan, method: str) -> None:
         with plan.temporaries():
