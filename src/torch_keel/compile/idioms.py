@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import HigherOrderOperator
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -17,12 +18,15 @@ from torch_keel import lang as k
 from torch_keel.bridge.planning import operation
 from torch_keel.compile.passes import on_keel, stands_for_ops
 from torch_keel.kernels.general.elementwise import elementwise
+from torch_keel.ops.nn import flex
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View, dense_strides
 
 aten = torch.ops.aten
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _ATTENTION = aten._scaled_dot_product_fused_attention_overrideable.default
+# PyTorch dispatches these two in Python, which can take longer than their kernels do.
+_FLEX: dict[str, Callable[..., Any]] = {"flex_attention": flex.forward, "flex_attention_backward": flex.backward}
 
 
 def _turned(a: k.Value, b: k.Value, *rest: Any) -> tuple[k.Value, k.Value]:
@@ -149,6 +153,8 @@ def shorten(graph: Graph) -> None:
             _change(graph, node, rotary, found)
         elif found := _norm_arguments(node):
             _change(graph, node, rms_norm, found)
+        elif isinstance(node.target, HigherOrderOperator) and node.target.name() in _FLEX and on_keel(node):
+            node.target = _FLEX[node.target.name()]
         elif node.target is _ATTENTION and on_keel(node):
             key, value = map(_unrepeated, node.args[1:3])
             if key and value and statically_known_true(_fake(key).shape[1] == _fake(value).shape[1]):

@@ -110,3 +110,13 @@ def test_sizes_that_change_reuse_plans(caplog):
         got = torch._weight_int4pack_mm(x.to("keel"), *given)
         torch.testing.assert_close(got.cpu(), x @ weights.T, rtol=1e-4, atol=1e-4)
     assert not [message for message in caplog.messages if "int4pack_mm" in message]
+
+
+def test_a_few_tokens_through_a_large_layer_of_halves(monkeypatch):
+    monkeypatch.setattr(matmul, "_LARGE_LAYER", 1)
+    monkeypatch.setattr(matmul, "_LARGE_SIDE", 1)
+    x, weight, bias = torch.randn(72, 5).half().t(), torch.randn(19, 72).half(), torch.randn(19).half()
+    with torch.keel.profile() as profile:
+        got = torch.nn.functional.linear(*(each.to("keel") for each in (x, weight, bias)))
+    assert "product_for_few" in [row.name for row in profile.rows("kernel")]
+    torch.testing.assert_close(got.cpu(), (x.float() @ weight.float().T + bias).half())

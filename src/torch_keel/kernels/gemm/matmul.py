@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch_keel import lang as k
-from torch_keel.kernels.gemm.formats import Format
+from torch_keel.kernels.gemm.formats import Elements, Format
 from torch_keel.kernels.gemm.operands import Matrix
-from torch_keel.kernels.gemm.packed import Packed, expand
+from torch_keel.kernels.gemm.packed import FEW_TOKENS, Packed, expand
 from torch_keel.kernels.gemm.product import product
 from torch_keel.kernels.gemm.tiles import uses_tensor_cores
 from torch_keel.kernels.general.coordinates import pieces
@@ -21,6 +21,7 @@ from torch_keel.plans.view import View, dense_strides
 
 _THIN = 2  # rows or columns; so few are bound by memory, and a tile would be nearly empty
 _TINY = 64  # results in one matrix
+_LARGE_LAYER, _LARGE_SIDE = 2**22, 1024  # weights, and rows or columns of them
 _WORTH_SPLITTING = 512  # rows, columns and depth
 # Each tile of tokens decodes the weights again. From so many, tensor cores are quicker if some rows are decoded into
 # scratch first. That takes a few times the input's memory.
@@ -29,6 +30,13 @@ _WORTH_EXPANDING, _EXPANDED_A_TOKEN = 512, 4
 
 def _times(a: Value, b: Value) -> Value:
     return a * b
+
+
+def _is_few_tokens(rows: int, weights: View) -> bool:
+    """Whether it is a few rows times a large layer of halves, which is bound by memory as a packed one is."""
+    if weights.element not in (k.float16, k.bfloat16) or not _THIN < rows <= FEW_TOKENS:
+        return False
+    return weights.numel >= _LARGE_LAYER and min(weights.shape) >= _LARGE_SIDE and weights.width() == 8
 
 
 def multiply(
@@ -47,6 +55,10 @@ def multiply(
     *batch, rows, columns = shape = outputs[0].shape
     inner = a.shape[-depth_axes:]
     a, b = a.expand((*batch, rows, *inner)), b.expand((*batch, columns, *inner))
+    if not batch and depth_axes == 1 and _is_few_tokens(rows, b):
+        sides = Matrix.of(a, 0, 1, along_depth=True), Packed(Elements.of(b))
+        product(plan, outputs, (0, 1), *sides, inner[0], finish, extras)
+        return
     if min(rows, columns) > _THIN and rows * columns > _TINY:
         left, right = (Matrix.of(x, len(batch), 1) for x in (a, b))
         product(

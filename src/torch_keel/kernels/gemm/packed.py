@@ -15,7 +15,7 @@ from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 _MOST_TOKENS = 4  # rows of the left operand that an invocation takes together
-_FEW_TOKENS = 8  # with more, the weights are worth a tile in shared memory
+FEW_TOKENS = 8  # with more, the weights are worth a tile in shared memory
 # 32 neighbouring invocations take four runs each from eight rows. That reads whole lines of every format's memory.
 _RUNS_TOGETHER, _ROWS_TOGETHER = 4, 8
 _LEAST_TILED_RUN = 8
@@ -129,7 +129,7 @@ def product_for_few(
 
 def suits_few(weights: Packed, sizes: Sequence[int]) -> bool:
     _, tokens, _, depth = sizes
-    return tokens <= _FEW_TOKENS and depth <= k.PASS_STEPS * weights.width * _RUNS_TOGETHER
+    return tokens <= FEW_TOKENS and depth <= k.PASS_STEPS * weights.width * _RUNS_TOGETHER
 
 
 def _share(target: k.Target, run: int, tokens: int, rows: int, depth: int) -> Share:
