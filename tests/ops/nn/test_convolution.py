@@ -76,3 +76,9 @@ def test_thin_layers_a_few_rows_at_once(monkeypatch, image, weight, options, lay
 def test_mixed_dtypes_are_refused():
     with pytest.raises(RuntimeError, match="should be the same"):
         F.conv2d(torch.ones(1, 1, 4, 4, device="keel"), torch.ones(1, 1, 3, 3, device="keel").half())
+
+
+def test_a_direct_call_of_the_backward_op_is_checked():
+    x = torch.ones(2, 2, 2, 2, device="keel")
+    with pytest.raises(RuntimeError, match="do not fit"):
+        torch.ops.aten.convolution_backward_overrideable(x[None], x, x, [1], [0], [1], False, [0], 1, [True] * 3)

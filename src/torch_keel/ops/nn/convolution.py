@@ -82,6 +82,13 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> tuple[View | None, ...]:
     window = _window(weight, stride, padding, dilation)
+    options = window.stride, window.padding, window.dilation
+    fits = grad.ndim == x.ndim == weight.ndim > 2 and all(len(each) == x.ndim - 2 for each in options)
+    if fits:
+        channels = weight.shape[0], weight.shape[1] * groups
+        fits = grad.shape[0] == x.shape[0] and (grad.shape[1], x.shape[1]) == channels[:: -1 if transposed else 1]
+    if not (fits and min(groups, *window.stride, *window.dilation) > 0):  # only in a direct call of this op
+        raise RuntimeError(f"convolution_backward: {grad}, {x} and {weight} do not fit each other or the options")
     above, below, filters = _grouped(grad, 1, groups), _grouped(x, 1, groups), _grouped(weight, 0, groups)
     grad_x = grad_weight = grad_bias = None
     if wanted[0]:
