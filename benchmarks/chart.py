@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-COLOURS = {"Eager mode": "#2a6fb0", "With torch.compile": "#d9822b"}
+COLOURS = {"Eager mode": "#2a6fb0", "With torch.compile": "#d9822b", "As graphs": "#3d9457"}
 PAR, OCTAVE, TOP, ROW = 450, 80, 50, 20  # pixels
 
 
@@ -24,7 +24,7 @@ def main():
     rows = [row for title in COLOURS for row in [(title, None), *ratios(sections[title])]]
     bottom = TOP + ROW * len(rows)
     parts = ['<rect width="100%" height="100%" fill="white"/>', text(PAR, 18, "Eager CUDA's time over Keel's")]
-    for power in range(-3, 3):
+    for power in range(-3, 4):
         x = PAR + power * OCTAVE
         parts += [
             f'<path d="M{x} {TOP - 8}V{bottom}" stroke="#{"ddd" if power else "555"}"/>',
@@ -43,7 +43,7 @@ def main():
         ]
         parts.append(text(end + math.copysign(18, ratio - 1), y + 12, f"{ratio:.2f}"))
     font = 'font-family="sans-serif" font-size="12"'
-    frame = f'<svg xmlns="http://www.w3.org/2000/svg" width="680" height="{bottom + 8}" {font}>'
+    frame = f'<svg xmlns="http://www.w3.org/2000/svg" width="740" height="{bottom + 8}" {font}>'
     (DOCS / "speed.svg").write_text("\n".join([frame, *parts, "</svg>\n"]))
 
 
