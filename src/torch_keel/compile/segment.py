@@ -124,7 +124,7 @@ class Segment:
         jobs = jobs[layout.jobs.start : layout.jobs.stop]
         operands = sorted({slot for job in jobs for slot in job.slots} - layout.places.keys())
         plan = self._device.plan("a compiled graph")
-        plan.indirect, plan.operands = True, len(operands)
+        plan.indirect, plan.is_packed, plan.operands = True, True, len(operands)
         plan.allocations = [capture.sizes[slot] for slot in layout.results]
         plan.allocations += layout.allocations[len(layout.results) :]
         plan.scratch = list(range(len(operands) + len(layout.results), len(operands) + len(layout.allocations)))

@@ -20,6 +20,7 @@ from torch_keel.plans.view import View, dense_strides
 MOST_ROWS = 4096  # in one launch's Rows
 
 _WORTH_ASKING = 2**30  # bytes. A plan that takes fewer is quick to build, so it can be refused when it runs
+_WORTH_REPLAYING = 128  # launches. Its kernels are compiled anew for that
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 V = TypeVar("V")
@@ -97,6 +98,7 @@ class Plan:
         self.is_final = False  # it will not be built again, so its choices are tuned at once
         self.choices: list[object] = []  # the advisor's notes of choices that it may improve on
         self.indirect = False  # its kernels have the indirect lowering, and it is replayed once it is warm
+        self.is_packed = False  # a slot may hold many buffers, and the caller sees that operands do not overlap
 
     def operand(self, element: Element, shape: Sequence[int], strides: Sequence[int], misalignment: int = 0) -> View:
         assert not self.allocations, "operands come first"
@@ -151,6 +153,10 @@ class Plan:
         options = {name: pinned(value) for name, value in options.items()} if self.is_symbolic else options
         step = self._step(Variant(kernel, signature, options, pinned(size)), leaves, groups)
         step.cost, step.varies = size * (cost + 8.0), varies
+        if len(self.steps) == _WORTH_REPLAYING and not (self.indirect or self.is_final):
+            self.indirect, earlier, self.steps = True, self.steps, []
+            for step in earlier:
+                self.adopt(step, step.leaves, step.op)
 
     def adopt(self, other: Step, leaves: list[Any], op: str) -> Step:
         """Adds another plan's launch, with this plan's views and numbers as its leaves."""
@@ -174,7 +180,7 @@ class Plan:
         return in_waves(self.steps, self._extent)
 
     def _extent(self, view: View) -> Extent:
-        if self.indirect:  # one of its slots may hold many buffers, and its caller sees that operands do not overlap
+        if self.is_packed:
             return view.slot, view.offset, view.offset + view.span
         return max(view.slot, self.operands - 1), 0, 1  # whole slots, and any two operands may be one storage
 

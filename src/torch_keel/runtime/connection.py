@@ -92,7 +92,8 @@ class Connection:
             routine.generation, routine.shortcut, routine.recording = launcher.generation, None, None
         bases = list(map(address_of if plain else base_of, storages))
         bases[: routine.operands] = list(map(operator.add, bases, run.offsets))
-        replays = routine.indirect and plain and launcher.profile is None and self._replayer.is_ready(routine)
+        is_fixed = routine.indirect and not run.sizes  # a recording has its sizes built in
+        replays = is_fixed and plain and launcher.profile is None and self._replayer.is_ready(routine)
         with launcher.running(run, storages):
             if replays:
                 seconds = self._replayer.replay(run, storages, bases)

@@ -64,6 +64,26 @@ def test_factors_and_pivots_are_lapacks(shape):
     same_as_cpu(linalg.lu_factor_ex, torch.randn(shape), strides=True, **CLOSE)
 
 
+@pytest.mark.parametrize("shape", [(2, 100, 70), (600, 21)])
+def test_panels_in_registers(as_on_a_gpu, shape):
+    a = torch.randn(shape)
+    a[..., 5] = 0
+    same_as_cpu(linalg.lu_factor_ex, a, **CLOSE)
+    a = a + 30 * torch.eye(*shape[-2:])
+    _, lower, upper = (x.cpu() for x in linalg.lu(a.to("keel"), pivot=False))
+    assert distance(lower @ upper, a).max() < 1e-5
+
+
+@pytest.mark.parametrize("backwards", [False, True])
+def test_rows_are_swapped_all_at_once(as_on_a_gpu, backwards):
+    """A row may be named many times, and before or after its own turn."""
+    eye, pivots, b = torch.eye(300), torch.randint(1, 301, (2, 300), dtype=torch.int32), torch.randn(2, 300, 3)
+    same_as_cpu(linalg.lu_solve, eye.expand(2, -1, -1), pivots, b, adjoint=backwards, rtol=0, atol=0)
+    pivots[1, 280] = 301
+    with pytest.raises(RuntimeError, match="between 1 and 300"):
+        linalg.lu_solve(eye.expand(2, -1, -1).to("keel"), pivots.to("keel"), b.to("keel")).cpu()
+
+
 def test_a_column_too_long_for_a_workgroup():
     same_as_cpu(linalg.lu_factor, torch.randn(250_000, 2), **CLOSE)
 

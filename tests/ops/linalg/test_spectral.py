@@ -38,6 +38,22 @@ def test_eigh(n):
     check_eigh(with_degenerate(hard_matrices(n, n)))
 
 
+def test_values_that_crowd_together():
+    """Equal, nearly equal, and graded; then Wilkinson's matrices, whose values come in close pairs, glued together."""
+    n = 70
+    q, steps = linalg.qr(torch.randn(n, n)).Q, torch.arange(n)
+    crowded = [q * values @ q.T for values in (steps % 3 - 1.0, 1 + 1e-6 * steps, torch.logspace(0, -9, n))]
+    glued = (steps % 21 - 10.0).abs().diag() + torch.where(steps[1:] % 21 == 0, 1e-5, 2.0).diag(1)
+    check_eigh(torch.stack([*crowded, glued, torch.ones(n - 1).diag(1), (steps // 2).float().diag()]))
+
+
+def test_a_large_complex_matrix_again_and_again():
+    """It takes a launch for each row, so later calls are replayed."""
+    a = with_degenerate(hard_matrices(67, 67, torch.complex64))[::3]
+    for _ in range(4):
+        check_eigh(a := a.roll(1, 0))
+
+
 @pytest.mark.parametrize("shape", [(5, 5), (9, 6), (6, 9), (70, 66)])
 def test_svd(shape):
     check_svd(with_degenerate(hard_matrices(*shape)))

@@ -1,8 +1,9 @@
 """Jacobi's rotations: two-sided for eigenvalues, one-sided for singular values.
 
 The work is a batch of square matrices whose largest element is about 1. If vectors are wanted, each has a second
-matrix below it, whose columns get the same rotations. A small matrix is finished by one kernel. A large one is cut
-into blocks of columns: in each round, that kernel finds the rotations for pairs of blocks, and another applies them.
+matrix below it, whose columns get the same rotations. A small matrix is finished by one kernel. For its singular
+values, a large one is cut into blocks of columns: in each round, that kernel finds the rotations for pairs of blocks
+from their inner products, and another applies them.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from torch_keel import lang as k
 from torch_keel.kernels.gemm.matmul import matmul
 from torch_keel.kernels.general.coordinates import Strided, ceil_div, power_of_two
-from torch_keel.kernels.general.elementwise import copy, generate
+from torch_keel.kernels.general.elementwise import copy
 from torch_keel.kernels.general.reduce import fold
 from torch_keel.kernels.general.reducers import Sum
 from torch_keel.kernels.linalg.matrices import (
@@ -245,12 +246,6 @@ def _inner_product(at: Values, row: Value, work: Strided, now: _Round) -> tuple[
     return k.conj(work.get((at[0], row, i))) * work.get((at[0], row, j)), has_i & has_j
 
 
-def _crossing(at: Values, work: Strided, now: _Round) -> Value:
-    """Where a table's rows and columns cross. It is made Hermitian: no rotation would shrink what rounding adds."""
-    (i, has_i), (j, has_j) = (now.column(at[1], each) for each in at[2:])
-    return k.where(has_i & has_j, (work.get((at[0], i, j)) + k.conj(work.get((at[0], j, i)))) * 0.5, 0.0)
-
-
 def turn_blocks(
     work: Strided,
     rotations: Buffer,
@@ -258,7 +253,6 @@ def turn_blocks(
     rows: Value,
     parts: QuickDivisor,
     tables: QuickDivisor,
-    conjugate: Value,
 ) -> None:
     """An invocation multiplies one row of a table's two blocks by their rotation, in place.
 
@@ -270,7 +264,7 @@ def turn_blocks(
     rotation = k.shared(work.buffer.type, size * size, 4)
     for cell in steps(k.local_id(), size * size, k.group_size()):
         x = rotations[pair * (size * size) + cell]
-        rotation[cell] = k.where(conjugate, k.conj(x), x) - k.cast(cell % (size + 1) == 0, x.type)
+        rotation[cell] = x - k.cast(cell % (size + 1) == 0, x.type)
     k.barrier()
     row = part * k.group_size() + k.local_id()
     with k.when(row < rows):
@@ -293,31 +287,24 @@ def orthogonalise(plan: Plan, work: View) -> None:
     matmul(plan, rotations, rough, defect, alpha=0.5, addend=rough)
 
 
-def restart(plan: Plan, work: View, original: View, one_sided: bool) -> None:
+def restart(plan: Plan, work: View, original: View) -> None:
     """Undoes the rounding that a large matrix has gathered, by applying all its rotations anew in one product."""
     orthogonalise(plan, work)
     top, rotations = halves(work)
     assert rotations
-    half_way = top if one_sided else column_major(plan, top.shape, top.element)
-    matmul(plan, half_way, original, rotations)
-    if not one_sided:
-        matmul(plan, top, conjugated(plan, rotations).transpose(), half_way)
+    matmul(plan, top, original, rotations)
 
 
-def play_round(plan: Plan, work: View, unsettled: View, turn: k.Late, one_sided: bool) -> None:
+def play_round(plan: Plan, work: View, unsettled: View, turn: k.Late) -> None:
     """For large matrices, which always have a second half. Raises the flag if there was work to do."""
     count, _, n = work.shape
     tournament = Tournament.of(plan.target, work.element, n)
     now = _Round(k.passed(k.Scalar(turn, k.i32)), tournament.turns, n, k.Const(tournament.width))
     tables, size = tournament.turns // 2 + 1, 2 * tournament.width
     small, rotations = (column_major(plan, (count, tables, size, size), work.element) for _ in range(2))
-    if one_sided:
-        fold(plan, Sum(work.element.type), [small], n, _inner_product, Strided.of(work), now, adjacent=True)
-    else:
-        generate(plan, _crossing, [small], Strided.of(work), now)
-    _launch(plan, small, rotations, _SWEEPS_A_ROUND, one_sided, unsettled, one_sided=False)
+    fold(plan, Sum(work.element.type), [small], n, _inner_product, Strided.of(work), now, adjacent=True)
+    _launch(plan, small, rotations, _SWEEPS_A_ROUND, True, unsettled, one_sided=False)
     group = plan.target.group_size(128)
-    for view in [work] if one_sided else [work, halves(work)[0].transpose()]:
-        parts = ceil_div(view.shape[1], group)
-        args = Strided.of(view), rotations, now, view.shape[1], k.Divisor(parts), k.Divisor(tables)
-        plan.launch(turn_blocks, count * tables * parts, group, *args, flag(view is not work), cost=size * size)
+    parts = ceil_div(2 * n, group)
+    args = Strided.of(work), rotations, now, 2 * n, k.Divisor(parts), k.Divisor(tables)
+    plan.launch(turn_blocks, count * tables * parts, group, *args, cost=size * size)

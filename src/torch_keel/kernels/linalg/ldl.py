@@ -14,9 +14,10 @@ from torch_keel.kernels.general.elementwise import for_each, generate
 from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold
 from torch_keel.kernels.general.reducers import ArgExtreme, Extreme
+from torch_keel.kernels.linalg.interchanges import interchange
 from torch_keel.kernels.linalg.matrices import conjugated, flag
 from torch_keel.kernels.linalg.numbers import multiplier, quotient, rough_size
-from torch_keel.kernels.linalg.triangular import interchange, solve_triangular
+from torch_keel.kernels.linalg.triangular import solve_triangular
 from torch_keel.lang import Buffer, Size, Value, Values
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View

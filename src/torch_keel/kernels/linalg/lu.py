@@ -9,14 +9,15 @@ from torch_keel.kernels.general.coordinates import ceil_div
 from torch_keel.kernels.general.elementwise import copy, elementwise, fill
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import ArgExtreme
-from torch_keel.kernels.linalg import matrices
+from torch_keel.kernels.linalg import lu_panel, matrices
 from torch_keel.kernels.linalg.diagonals import first_failure
+from torch_keel.kernels.linalg.interchanges import interchange
 from torch_keel.kernels.linalg.matrices import Matrices, block, column_major, flag, panels, subtract_product
 from torch_keel.kernels.linalg.numbers import first_largest, multiplier, pivot_key, quotient, rough_size
 from torch_keel.kernels.linalg.seating import Seating, launch, seat
 from torch_keel.kernels.linalg.subgroups import lu_by_rows
 from torch_keel.kernels.linalg.team import Team, less_products, steps
-from torch_keel.kernels.linalg.triangular import interchange, solve_triangular
+from torch_keel.kernels.linalg.triangular import solve_triangular
 from torch_keel.lang import Size, Value
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
@@ -126,7 +127,11 @@ def _factor_column(plan: Plan, a: View, pivots: View, first: int, pivoting: bool
 def _factor_in_place(plan: Plan, a: View, pivots: View, first: int, pivoting: bool) -> None:
     """`a` starts at row `first` of the matrix that the pivots count in."""
     m, n = a.shape[-2:]
-    if _in_one_kernel(plan, a, a, pivots, None, first=first, pivoting=pivoting):
+    spread = lu_panel.spread_of(plan.target, a) if n <= m else None
+    if spread and n <= spread.columns:
+        lu_panel.factor(plan, a, pivots, first, pivoting, spread)
+        return
+    if not spread and _in_one_kernel(plan, a, a, pivots, None, first=first, pivoting=pivoting):
         return
     if n == 1:
         _factor_column(plan, a, pivots, first, pivoting)

@@ -1,18 +1,19 @@
-"""What comes before and after Jacobi's rotations in `eigh` and `svd`. Views here have exactly one batch axis."""
+"""Puts `eigh` and `svd` together from their methods. Views here have exactly one batch axis."""
 
 from __future__ import annotations
 
 import math
 
 from torch_keel import lang as k
+from torch_keel.kernels.gemm.matmul import matmul
 from torch_keel.kernels.general.coordinates import Strided
-from torch_keel.kernels.general.elementwise import for_each, generate
+from torch_keel.kernels.general.elementwise import copy, for_each, generate
 from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold, reduce
 from torch_keel.kernels.general.reducers import Extreme, Sum
-from torch_keel.kernels.linalg import householder
-from torch_keel.kernels.linalg.jacobi import halves, is_small
-from torch_keel.kernels.linalg.matrices import column_major, diagonal, flag, identity
+from torch_keel.kernels.linalg import householder, secular, tridiagonal
+from torch_keel.kernels.linalg.jacobi import converge, halves, is_small
+from torch_keel.kernels.linalg.matrices import block, column_major, conjugated, diagonal, flag, identity
 from torch_keel.kernels.linalg.numbers import squared
 from torch_keel.lang import Buffer, QuickDivisor, Value, Values, maths
 from torch_keel.plans.plan import Plan
@@ -56,12 +57,8 @@ def _scale(plan: Plan, target: View, a: View, hermitian: bool) -> View:
 
 def _new_work(plan: Plan, a: View, vectors: bool) -> tuple[View, View]:
     count, _, n = a.shape
-    large = not is_small(plan.target, a.element, n)
-    work = column_major(plan, (count, 2 * n if vectors or large else n, n), a.element)
-    top, bottom = halves(work)
-    if bottom and large:
-        identity(plan, bottom)
-    return work, top
+    work = column_major(plan, (count, 2 * n if vectors else n, n), a.element)
+    return work, halves(work)[0]
 
 
 def _goes_before(at: Values, j: Value, keys: Strided, descending: Value) -> tuple[Value, Value]:
@@ -97,17 +94,33 @@ def _sort_columns(plan: Plan, target: View, source: View, ranks: View, scales: V
     return target
 
 
-def start_eigh(plan: Plan, a: View, vectors: bool) -> tuple[View, View]:
-    """Gives the work and the scales. Only the lower triangle is read."""
-    work, top = _new_work(plan, a, vectors)
-    return work, _scale(plan, top, a, hermitian=True)
-
-
-def finish_eigh(plan: Plan, values: View, vectors: View | None, work: View, scales: View) -> None:
-    top, bottom = halves(work)
+def _eigh_by_rotations(plan: Plan, values: View, vectors: View | None, a: View, error: type[Exception]) -> None:
+    work, top = _new_work(plan, a, vectors is not None)
+    scales = _scale(plan, top, a, hermitian=True)
+    converge(plan, work, False, error)
     ranks = _sort(plan, values, diagonal(top), scales, singular=False)
-    if vectors and bottom:
+    if vectors and (bottom := halves(work)[1]):
         _sort_columns(plan, vectors, bottom, ranks, scales)
+
+
+def _eigh_by_division(plan: Plan, values: View, vectors: View | None, a: View) -> None:
+    n, work = a.shape[1], plan.empty(a.shape, a.element)
+    scales = _scale(plan, work, a, hermitian=True)
+    reduced = tridiagonal.reduce(plan, work)
+    keys, basis = secular.solve(plan, reduced.diagonal, reduced.beside)
+    ranks = _sort(plan, values, keys, scales, singular=False)
+    if vectors:
+        _sort_columns(plan, vectors, basis, ranks, scales)
+        reflections = block(work, (1, n), (0, n - 1)), reduced.taus.narrow(1, 0, n - 1)
+        householder.multiply(plan, block(vectors, (1, n), (0, n)), *reflections)
+
+
+def eigh(plan: Plan, values: View, vectors: View | None, a: View, error: type[Exception]) -> None:
+    """Only the lower triangle is read. `error` is for a matrix whose rotations do not settle."""
+    if not a.numel or is_small(plan.target, a.element, a.shape[1]):
+        _eigh_by_rotations(plan, values, vectors, a, error)
+    else:
+        _eigh_by_division(plan, values, vectors, a)
 
 
 def _transposed_triangle(at: Values, a: Strided) -> Value:
@@ -124,9 +137,22 @@ def start_svd(plan: Plan, a: View, vectors: bool) -> tuple[View, View, View, Vie
     factors, taus = column_major(plan, a.shape, a.element), plan.empty((count, n), a.element)
     scales = _scale(plan, factors, a, hermitian=False)
     householder.factor(plan, factors, taus)
-    work, top = _new_work(plan, a, vectors)
+    work, top = _new_work(plan, a, vectors or not is_small(plan.target, a.element, n))
     generate(plan, _transposed_triangle, [top], Strided.of(factors))
     return work, scales, factors, taus
+
+
+def guess_rotations(plan: Plan, work: View, original: View) -> None:
+    """Starts a large matrix from the eigenvectors of its columns' inner products, and keeps it in `original`.
+
+    Those products have lost the small singular values, so this is no answer. But it leaves the rotations little to do.
+    """
+    top, rotations = halves(work)
+    assert rotations
+    copy(plan, original, top)
+    products = matmul(plan, plan.empty(top.shape, top.element), conjugated(plan, top).transpose(), top)
+    _eigh_by_division(plan, plan.empty(top.shape[:2], top.element.part or top.element), rotations, products)
+    matmul(plan, top, original, rotations)
 
 
 def _signs(at: Values, a: Strided) -> Value:

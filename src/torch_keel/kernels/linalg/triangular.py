@@ -1,4 +1,4 @@
-"""Triangular solves, and the row interchanges that go before them."""
+"""Triangular solves."""
 
 from __future__ import annotations
 
@@ -48,44 +48,3 @@ def solve_triangular(plan: Plan, a: View, b: View, upper: bool, unit: bool = Fal
         rest = (0, own[0]) if upper else (own[1], n)
         subtract_product(plan, block(b, rest, (0, columns)), block(a, rest, own), known)
     return b
-
-
-def _interchange(
-    at: Values, matrices: Matrices, pivots: Matrices, span: Values, gap: Values, backwards: Value, rows: Value | None
-) -> None:
-    a, chosen = matrices.at(at[0]), pivots.at(at[0])
-    start, stop, base = span
-    column = k.where(at[1] < gap[0], at[1], at[1] + gap[1])
-    for step in steps(start, stop):
-        i = k.where(backwards, start + stop - 1 - step, step)
-        pivot = k.cast(chosen[i, 0], k.i64)
-        other = k.cast(pivot - base, k.index_type())
-        if rows is not None:
-            bad = (pivot < 1) | (pivot > rows)
-            with k.when(bad):
-                k.fault(RuntimeError, "pivots must be between 1 and {}, as lu_factor's are, but one is {}", rows, pivot)
-            other = k.where(bad, i, other)
-        with k.when(other != i):
-            a[i, column], a[other, column] = a[other, column], a[i, column]
-
-
-def interchange(
-    plan: Plan,
-    a: View,
-    pivots: View,
-    backwards: bool = False,
-    first: int = 0,
-    skip: tuple[int, int] = (0, 0),
-    trusted: bool = True,
-) -> None:
-    """Swaps each row i with row `pivots[i] - 1 - first` in turn, but for a range of columns to `skip`."""
-    (rows, columns), length = a.shape[-2:], pivots.shape[-1]
-    if not a.numel:
-        return
-    gap = skip[0], skip[1] - skip[0]
-    starts = range(0, length, k.PASS_STEPS)
-    for start in reversed(starts) if backwards else starts:
-        stop = min(length, start + k.PASS_STEPS)
-        args = Matrices.of(a), Matrices.of(pivots.unsqueeze(-1)), (start, stop, first + 1), gap, flag(backwards)
-        shape = count_of(a), columns - gap[1]
-        for_each(plan, _interchange, shape, *args, None if trusted else rows, cost=16 * (stop - start))

@@ -17,8 +17,8 @@ from torch_keel.bridge.planning import operation, planned
 from torch_keel.bridge.registry import direct
 from torch_keel.kernels.general.elementwise import copy
 from torch_keel.kernels.linalg import diagonals, lu, matrices
+from torch_keel.kernels.linalg.interchanges import interchange
 from torch_keel.kernels.linalg.matrices import column_major, conjugated, count_of, stored, triangle
-from torch_keel.kernels.linalg.triangular import interchange
 from torch_keel.ops.linalg import checks
 from torch_keel.ops.linalg.checks import raise_for
 from torch_keel.plans.plan import Plan

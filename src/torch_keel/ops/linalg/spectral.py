@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_keel import lang as k
 from torch_keel.bridge.checks import require
-from torch_keel.bridge.planning import operation
+from torch_keel.bridge.planning import operation, planned
 from torch_keel.bridge.registry import direct
 from torch_keel.kernels.linalg import jacobi, spectral
 from torch_keel.kernels.linalg.matrices import column_major, conjugated, identity
@@ -17,6 +17,8 @@ from torch_keel.ops.linalg import checks
 from torch_keel.ops.linalg.qr import flat
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import Shape, View
+
+_FEW_SWEEPS = 4  # so few gather no rounding that matters
 
 
 def _plan_turns(plan: Plan, work: View) -> int:
@@ -26,62 +28,56 @@ def _plan_turns(plan: Plan, work: View) -> int:
     return 0 if small else jacobi.Tournament.of(plan.target, work.element, n).turns
 
 
-def _diagonalise(op: str, one_sided: bool) -> Any:
-    turns_of = operation(_plan_turns, f"{op}.turns")
-    converge = operation(jacobi.converge, f"{op}.small")
-    play_round = operation(jacobi.play_round, f"{op}.round", late=["turn"])
-    restart = operation(jacobi.restart, f"{op}.restart")
-    orthogonalise = operation(jacobi.orthogonalise, f"{op}.orthogonalise")
+def _plan_guess(plan: Plan, work: View) -> View:
+    original = column_major(plan, jacobi.halves(work)[0].shape, work.element)
+    spectral.guess_rotations(plan, work, original)
+    return original
 
-    def sweep_until_settled(work: Tensor, turns: int) -> None:
-        for _ in range(jacobi.MOST_SWEEPS):
-            unsettled = work.new_zeros((), dtype=torch.int32)
-            for turn in range(turns):
-                play_round(work, unsettled, turn, one_sided)
-            if not unsettled.item():
-                return
-        raise torch.linalg.LinAlgError(f"{op}: the algorithm failed to converge in {jacobi.MOST_SWEEPS} sweeps")
 
-    def run(work: Tensor) -> None:
-        if not (turns := turns_of(work)):
-            converge(work, one_sided, torch.linalg.LinAlgError)
-            return
-        original = work[:, : work.shape[-1]].clone()
-        sweep_until_settled(work, turns)
-        restart(work, original, one_sided)
-        sweep_until_settled(work, turns)
-        orthogonalise(work)
+_turns_of = operation(_plan_turns, "linalg_svd.turns")
+_converge = operation(jacobi.converge, "linalg_svd.small")
+_guess = operation(_plan_guess, "linalg_svd.guess")
+_play_round = operation(jacobi.play_round, "linalg_svd.round", late=["turn"])
+_restart = operation(jacobi.restart, "linalg_svd.restart")
+_orthogonalise = operation(jacobi.orthogonalise, "linalg_svd.orthogonalise")
 
-    return run
+
+def _sweep_until_settled(work: Tensor, turns: int) -> int:
+    """Gives the number of sweeps."""
+    for sweeps in range(1, jacobi.MOST_SWEEPS + 1):
+        unsettled = work.new_zeros((), dtype=torch.int32)
+        for turn in range(turns):
+            _play_round(work, unsettled, turn)
+        if not unsettled.item():
+            return sweeps
+    raise torch.linalg.LinAlgError(f"linalg_svd: the algorithm failed to converge in {jacobi.MOST_SWEEPS} sweeps")
+
+
+def _rotate(work: Tensor) -> None:
+    if not (turns := _turns_of(work)):
+        _converge(work, True, torch.linalg.LinAlgError)
+        return
+    original = _guess(work)
+    if _sweep_until_settled(work, turns) > _FEW_SWEEPS:
+        _restart(work, original)
+        _sweep_until_settled(work, turns)
+    _orthogonalise(work)
 
 
 def _new_values(plan: Plan, shape: Shape, element: k.Element) -> View:
     return plan.empty((*shape[:-2], min(shape[-2:])), element.part or element)
 
 
-def _plan_start_eigh(plan: Plan, a: View, uplo: str, vectors: bool) -> tuple[View, ...]:
+@planned("_linalg_eigh")
+def eigh(plan: Plan, a: View, UPLO: str = "L", compute_v: bool = True) -> tuple[View, View]:
     checks.square("linalg.eigh", a)
-    require(uplo in ("L", "U", "l", "u"), f"linalg.eigh: Expected UPLO argument to be 'L' or 'U', but got {uplo}")
-    return spectral.start_eigh(plan, flat(plan, conjugated(plan, a).transpose() if uplo in "Uu" else a), vectors)
-
-
-def _plan_finish_eigh(plan: Plan, work: View, scales: View, shape: Any, vectors: bool) -> tuple[View, View]:
-    values = _new_values(plan, shape, work.element)
-    basis = column_major(plan, shape, work.element) if vectors else plan.empty((0,), work.element)
-    spectral.finish_eigh(plan, flat(plan, values, 1), flat(plan, basis) if vectors else None, work, scales)
+    require(UPLO in ("L", "U", "l", "u"), f"linalg.eigh: Expected UPLO argument to be 'L' or 'U', but got {UPLO}")
+    values = _new_values(plan, a.shape, a.element)
+    basis = column_major(plan, a.shape, a.element) if compute_v else plan.empty((0,), a.element)
+    lower = flat(plan, conjugated(plan, a).transpose() if UPLO in "Uu" else a)
+    vectors = flat(plan, basis) if compute_v else None
+    spectral.eigh(plan, flat(plan, values, 1), vectors, lower, torch.linalg.LinAlgError)
     return values, basis
-
-
-_start_eigh = operation(_plan_start_eigh, "linalg_eigh.start")
-_rotate_both_sides = _diagonalise("linalg_eigh", one_sided=False)
-_finish_eigh = operation(_plan_finish_eigh, "linalg_eigh.finish")
-
-
-@direct("_linalg_eigh")
-def eigh(a: Tensor, UPLO: str = "L", compute_v: bool = True) -> Any:
-    work, scales = _start_eigh(a, UPLO, compute_v)
-    _rotate_both_sides(work)
-    return _finish_eigh(work, scales, a.shape, compute_v)
 
 
 def _plan_start_svd(plan: Plan, a: View, full: bool, vectors: bool) -> tuple[View, ...]:
@@ -108,7 +104,6 @@ def _plan_finish_svd(plan: Plan, parts: list[View], shape: Any, full: bool, vect
 
 
 _start_svd = operation(_plan_start_svd, "linalg_svd.start")
-_rotate_one_side = _diagonalise("linalg_svd", one_sided=True)
 _finish_svd = operation(_plan_finish_svd, "linalg_svd.finish")
 
 
@@ -118,5 +113,5 @@ def svd(a: Tensor, full_matrices: bool = False, compute_uv: bool = True, *, driv
     known = driver in (None, "gesvd", "gesvdj", "gesvda")
     require(known, f"linalg.svd: unknown svd driver {driver}. Leave `driver` out")
     parts = _start_svd(a, full_matrices, compute_uv)
-    _rotate_one_side(parts[0])
+    _rotate(parts[0])
     return _finish_svd(parts, a.shape, full_matrices, compute_uv)
