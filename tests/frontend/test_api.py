@@ -1,3 +1,4 @@
+import functools
 import json
 
 import pytest
@@ -54,6 +55,23 @@ def test_events_say_why_they_cannot_be_timed():
         torch.keel.Event().elapsed_time(torch.keel.Event())
     with pytest.raises(ValueError, match="recorded"):
         torch.keel.Event(True).elapsed_time(torch.keel.Event(True))
+
+
+def test_a_profile_counts_bytes_and_arithmetic():
+    def amounts(function, *args):
+        with torch.keel.profile() as profile:
+            function(*args)
+        assert profile.table().split()[:9] == "Op Launches GPU ms Share Mean us GB/s GFLOP/s".split()
+        return [sum(event["args"][name] for event in profile.trace_events()) for name in ("bytes", "flops")]
+
+    x = torch.ones(200, 64).to("keel")
+    for rows in (200, 96, 120, 104):  # the later ones come from a template
+        assert amounts(torch.add, x[:rows], x[0]) == pytest.approx([4 * 64 * (2 * rows + 1), 0], rel=0.01)
+        assert amounts(torch.mm, x[:rows], x[:64])[1] == pytest.approx(2 * rows * 64 * 64, rel=0.01)
+    heads = x[None, None]
+    for is_causal in (False, True):
+        attend = functools.partial(torch.nn.functional.scaled_dot_product_attention, is_causal=is_causal)
+        assert amounts(attend, heads, heads, heads)[1] == pytest.approx(4 * 200 * 200 * 64 / (1 + is_causal), rel=0.01)
 
 
 def test_profile(tmp_path):

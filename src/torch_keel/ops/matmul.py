@@ -23,6 +23,10 @@ aten = torch.ops.aten
 precision = functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
 
 
+def is_relaxed() -> bool:
+    return bool(precision() == "tf32")
+
+
 def product_op(name: str) -> Callable[[Any], Any]:
     """PyTorch hands these ops their lazy conjugates unresolved, as BLAS can take them."""
 
@@ -70,7 +74,7 @@ def _addend(addend: View, shape: tuple[int, ...], beta: Any) -> View | None:
 
 
 def relaxed(plan: Plan, out: View, a: View) -> bool:
-    return precision() == "tf32" and may_split(plan, out, a)
+    return is_relaxed() and may_split(plan, out, a)
 
 
 def _register(plain: Any, with_addend: Any) -> None:

@@ -138,13 +138,14 @@ class Plan:
             self.scratch.remove(view.slot)
 
     def launch(
-        self, kernel: Kernel, groups: int, size: int, *args: Any, cost: float = 1, varies: bool = False, **options: Any
-    ) -> None:
+        self, kernel: Kernel, groups: int, size: int, *args: Any, cost: float = 1, varies: bool = False,
+        flops: float = 0, **options: Any,
+    ) -> None:  # fmt: skip
         """Runs `kernel(*args, **options)` on any number of workgroups of `size` invocations.
 
         Workgroups must be independent: any range of them may run alone. `cost` is roughly the loads and
         multiplications of one invocation, at worst; it must grow with the work. Say that it `varies` if the
-        data can make the kernel end much sooner than that.
+        data can make the kernel end much sooner than that. A product gives its `flops` in all, for the profiler.
         """
         if groups <= 0:
             return
@@ -152,7 +153,7 @@ class Plan:
         signature = flatten(args, leaves)
         options = {name: pinned(value) for name, value in options.items()} if self.is_symbolic else options
         step = self._step(Variant(kernel, signature, options, pinned(size)), leaves, groups)
-        step.cost, step.varies = size * (cost + 8.0), varies
+        step.cost, step.varies, step.flops = size * (cost + 8.0), varies, flops
         if len(self.steps) == _WORTH_REPLAYING and not (self.indirect or self.is_final):
             self.indirect, earlier, self.steps = True, self.steps, []
             for step in earlier:
@@ -161,7 +162,7 @@ class Plan:
     def adopt(self, other: Step, leaves: list[Any], op: str) -> Step:
         """Adds another plan's launch, with this plan's views and numbers as its leaves."""
         step = self._step(other.variant, leaves, other.groups)
-        step.op, step.cost, step.varies = op, other.cost, other.varies
+        step.op, step.cost, step.varies, step.flops = op, other.cost, other.varies, other.flops
         return step
 
     def _step(self, variant: Variant, leaves: list[Any], groups: int) -> Step:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_keel.lang.arguments import Packing
+from torch_keel.lang.symbols import peek
 from torch_keel.lang.target import Lowering
 from torch_keel.plans.programs import Program, Variant
 from torch_keel.plans.view import View
@@ -32,7 +34,7 @@ class Step:
     def __init__(
         self, op: str, program: Program, variant: Variant, lowering: Lowering, leaves: list[Any], groups: int
     ) -> None:
-        self.op, self.groups, self.cost, self.varies = op, groups, 1.0, False
+        self.op, self.groups, self.cost, self.varies, self.flops = op, groups, 1.0, False, 0.0
         self.program, self.variant, self.lowering, self.leaves = program, variant, lowering, leaves
         packing = Packing(lowering)
         packing.put("q", 0)  # the first workgroup
@@ -45,6 +47,21 @@ class Step:
         self.written_views: list[View] = [view for _, view, name in regions if name in self.program.writes]
         self.reads = list({view.slot for view in self.read_views})
         self.writes = list({view.slot for view in self.written_views})
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that it moves if it reads or writes each element of its views once."""
+        return sum(map(_bytes_in, (*self.read_views, *self.written_views)))
+
+
+def _bytes_in(view: View) -> int:
+    """No result depends on this, so it sets no guard on the sizes."""
+    counted = [size for size, stride in zip(view.shape, view.strides) if peek(stride)]
+    elements = math.prod(counted) * view.element.size
+    span = 1 + sum((peek(size) - 1) * peek(stride) for size, stride in zip(view.shape, view.strides))
+    if peek(elements) <= span * view.element.size:
+        return elements
+    return (1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.strides))) * view.element.size
 
 
 Extent = tuple[int, int, int]  # some memory, and the bytes of it from one to another

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from harness import same_as_cpu
 from torch_keel.bridge.cache import forget_plans
-from torch_keel.kernels.convolution import direct, methods, winograd
+from torch_keel.kernels.convolution import direct, methods, split, winograd
 
 LOOSE = {"rtol": 1e-4, "atol": 5e-4}
 
@@ -28,6 +28,23 @@ def leaves(*shapes, dtype=torch.float32):
 def test_convolutions_and_their_gradients(image, weight, options):
     convolve = getattr(F, f"conv{len(image) - 2}d")
     same_as_cpu(convolve, *leaves(image, weight, weight[:1]), **options, **LOOSE)
+
+
+@pytest.mark.parametrize("options", [{"padding": 1}, {"stride": 2, "groups": 2}])
+def test_high_precision_keeps_sixteen_bits_and_highest_keeps_all(monkeypatch, options):
+    monkeypatch.setattr(split, "pays", lambda *_: True)
+    tensors = leaves((2, 12, 7, 7), (10, 12 // options.get("groups", 1), 3, 3), (10,))
+
+    def results(device, dtype):
+        x, weight, bias = (each.to(device, dtype) for each in tensors)
+        y = F.conv2d(x, weight, bias, **options)
+        return [each.cpu() for each in (y, *torch.autograd.grad(y, (x, weight), y.detach()))]
+
+    want, errors = results("cpu", torch.float64), {}
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        errors[precision] = [(a - b).norm() / b.norm() for a, b in zip(results("keel", torch.float32), want)]
+    assert max(errors["highest"]) < 5e-7 < min(errors["high"]) and max(errors["high"]) < 2e-5
 
 
 def test_transposed():

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch_keel.frontend.api.selection import DeviceLike, index_of
 from torch_keel.runtime import devices
+from torch_keel.runtime.launch.timing import Span
 
 
 class Row(NamedTuple):
@@ -17,12 +18,16 @@ class Row(NamedTuple):
     seconds: float
 
 
+def _seconds(spans: list[Span]) -> float:
+    return sum(span.seconds for span in spans)
+
+
 class profile:
     """Times every launch on a device during a ``with`` block. Print it afterwards for a table."""
 
     def __init__(self, device: DeviceLike = None) -> None:
         self._index = index_of(device)
-        self._spans: list[Any] = []
+        self._spans: list[Span] = []
 
     def __enter__(self) -> "profile":
         devices.get(self._index).start_profile()
@@ -31,25 +36,30 @@ class profile:
     def __exit__(self, *exception: object) -> None:
         self._spans = devices.get(self._index).stop_profile()
 
-    def rows(self, by: Literal["op", "kernel"] = "op") -> list[Row]:
-        """Totals for each op or each kernel, the costliest first."""
+    def _grouped(self, by: Literal["op", "kernel"]) -> list[tuple[str, list[Span]]]:
         if by not in ("op", "kernel"):
             raise ValueError(f"profile: by must be 'op' or 'kernel', not {by!r}.")
-        times = defaultdict(list)
+        groups = defaultdict(list)
         for span in self._spans:
-            times[getattr(span, by)].append(span.seconds)
-        return sorted((Row(name, len(each), sum(each)) for name, each in times.items()), key=lambda row: -row.seconds)
+            groups[getattr(span, by)].append(span)
+        return sorted(groups.items(), key=lambda group: -_seconds(group[1]))
+
+    def rows(self, by: Literal["op", "kernel"] = "op") -> list[Row]:
+        """Totals for each op or each kernel, the costliest first."""
+        return [Row(name, len(spans), _seconds(spans)) for name, spans in self._grouped(by)]
 
     def table(self, by: Literal["op", "kernel"] = "op", row_limit: int | None = 30) -> str:
-        rows = self.rows(by)
-        total = Row("Total", sum(row.launches for row in rows), sum(row.seconds for row in rows))
-        shown = [*rows[:row_limit], total]
-        width = max(len(by), *(len(row.name) for row in shown))
-        lines = [f"{by.capitalize():<{width}}  {'Launches':>9}  {'GPU ms':>10}  {'Share':>6}  {'Mean us':>10}"]
-        for name, launches, seconds in shown:
-            share, mean = seconds / (total.seconds or 1), seconds / (launches or 1)
-            lines.append(f"{name:<{width}}  {launches:>9,}  {seconds * 1e3:>10.3f}  {share:>6.1%}  {mean * 1e6:>10.1f}")
-        return "\n".join(lines)
+        """The rows, with the bandwidth that each reached, and for products the rate of arithmetic."""
+        shown, total = [*self._grouped(by)[:row_limit], ("Total", self._spans)], _seconds(self._spans) or 1
+        lines = [[by.capitalize(), "Launches", "GPU ms", "Share", "Mean us", "GB/s", "GFLOP/s"]]
+        for name, spans in shown:
+            seconds = _seconds(spans)
+            times = f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}", f"{seconds * 1e6 / (len(spans) or 1):.1f}"
+            amounts = sum(span.traffic for span in spans), sum(span.flops for span in spans)
+            rates = (f"{amount / seconds / 1e9:,.1f}" if amount and seconds else "-" for amount in amounts)
+            lines.append([name, f"{len(spans):,}", *times, *rates])
+        width = max(len(name) for name, *_ in lines)
+        return "\n".join(name.ljust(width) + "".join(f" {cell:>10}" for cell in cells) for name, *cells in lines)
 
     def __str__(self) -> str:
         return self.table()
@@ -64,7 +74,7 @@ class profile:
                 "name": span.op,
                 "ts": start_us + (span.start - origin) * 1e6,
                 "dur": span.seconds * 1e6,
-                "args": {"kernel": span.kernel},
+                "args": {"kernel": span.kernel, "bytes": round(span.traffic), "flops": round(span.flops)},
             }
             for span in self._spans
         ]

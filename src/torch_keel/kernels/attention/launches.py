@@ -124,6 +124,10 @@ class _Pass(NamedTuple):
             return group * max(0, length - start * a.causal)
         return min(keys, end) if a.causal else keys
 
+    def seen(self, start: int, end: int) -> float:
+        """About how many of those rows each of the positions meets."""
+        return (self.streamed(start, start) + self.streamed(end, end)) / 2
+
     def splits(self, target: k.Target, tile: Tile) -> int:
         """Into how many parts the streamed rows are cut: enough to keep each loop short, and to fill the device."""
         (heads, rows, _), trips = self.sizes, tile.engine.needs(tile, self.job, target)[2]
@@ -165,7 +169,8 @@ class _Pass(NamedTuple):
             if visits and tile.engine is TensorCores:  # its time cannot be learnt, so the cost alone sets its slices
                 cost /= TENSOR_CORE_GAIN
             given = (scoring, share, *arguments(*map(Operand.of, written)))
-            plan.launch(kernel, groups, tile.size, *given, cost=cost, varies=varies, tile=tile, job=job)
+            flops = 0 if visits else 2 * math.prod(outer) * (end - start) * group * self.seen(start, end) * depth
+            plan.launch(kernel, groups, tile.size, *given, cost=cost, varies=varies, flops=flops, tile=tile, job=job)
 
         def build(plan: Plan, tile: Tile) -> None:
             splits = self.splits(plan.target, tile)

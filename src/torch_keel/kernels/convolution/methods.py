@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.convolution import direct, implicit, winograd
+from torch_keel.kernels.convolution import direct, implicit, split, winograd
 from torch_keel.kernels.convolution.window import Window
 from torch_keel.kernels.general.coordinates import ceil_div
 from torch_keel.kernels.general.elementwise import copy, fill
@@ -23,7 +23,7 @@ _WORTH_A_LAUNCH = 2**24  # multiplications
 
 
 def _methods(plan: Plan, y: View, x: View, window: Window) -> list[ModuleType]:
-    """Likeliest first."""
+    """Those that keep all bits, the likeliest first."""
     made, taken = y.shape[2], x.shape[2]
     if made <= _THIN:
         return [direct]
@@ -36,9 +36,12 @@ def _methods(plan: Plan, y: View, x: View, window: Window) -> list[ModuleType]:
         return [winograd] if gain > 1.5 else [winograd, implicit] if gain > 0.9 else [implicit]
 
 
-def _run(plan: Plan, name: str, y: View, x: View, window: Window, *args: object) -> None:
-    methods = {method.__name__.rpartition(".")[2]: method for method in _methods(plan, y, x, window)}
-    key = (name, window, x.element, x.order, tuple(map(k.preferred, x.shape[1:3])), k.preferred(y.shape[2]))
+def _run(plan: Plan, name: str, y: View, x: View, window: Window, relaxed: bool, *args: object) -> None:
+    found = _methods(plan, y, x, window)
+    if relaxed := relaxed and direct not in found and split.pays(plan.target, y, x, window):
+        found = [winograd, split] if found == [winograd] else [split, *found]
+    methods = {method.__name__.rpartition(".")[2]: method for method in found}
+    key = (name, relaxed, window, x.element, x.order, tuple(map(k.preferred, x.shape[1:3])), k.preferred(y.shape[2]))
 
     def build(plan: Plan, method: str) -> None:
         with plan.temporaries():
@@ -51,19 +54,19 @@ def _only_bias(plan: Plan, out: View, bias: View | None) -> View:
     return copy(plan, out, bias) if bias else fill(plan, out, 0)
 
 
-def forward(plan: Plan, y: View, x: View, weight: View, bias: View | None, window: Window) -> None:
+def forward(plan: Plan, y: View, x: View, weight: View, bias: View | None, window: Window, relaxed: bool) -> None:
     """The bias is broadcast to y."""
     if not x.numel or not weight.numel:
         _only_bias(plan, y, bias)
     elif y.numel:
-        _run(plan, "forward", y, x, window, y, x, weight, bias)
+        _run(plan, "forward", y, x, window, relaxed, y, x, weight, bias)
 
 
-def weight_gradient(plan: Plan, weight: View, y: View, x: View, window: Window) -> None:
+def weight_gradient(plan: Plan, weight: View, y: View, x: View, window: Window, relaxed: bool) -> None:
     if not x.numel or not y.numel:
         fill(plan, weight, 0)
     else:
-        _run(plan, "weight_gradient", y, x, window, weight, y, x)
+        _run(plan, "weight_gradient", y, x, window, relaxed, weight, y, x)
 
 
 class _Phase(NamedTuple):
@@ -87,7 +90,9 @@ def _phases(size: int, taps: int, stride: int, padding: int, dilation: int) -> l
     return sorted(found)
 
 
-def input_gradient(plan: Plan, x: View, y: View, weight: View, bias: View | None, window: Window) -> None:
+def input_gradient(
+    plan: Plan, x: View, y: View, weight: View, bias: View | None, window: Window, relaxed: bool
+) -> None:
     """Inputs that are alike modulo the stride meet the same taps, so no product is wasted on a gap."""
     if not (x.numel and y.numel):
         _only_bias(plan, x, bias)
@@ -111,4 +116,4 @@ def input_gradient(plan: Plan, x: View, y: View, weight: View, bias: View | None
             part = part.narrow(axis, phase.first_input, ceil_div(x.shape[axis] - phase.first_input, stride), stride)
             taps = taps.narrow(axis, phase.first_tap, phase.taps, period)
         *_, paddings, dilations = zip(*phases)
-        forward(plan, part, y, taps, bias, Window(taps.shape[3:], (1,) * len(phases), paddings, dilations))
+        forward(plan, part, y, taps, bias, Window(taps.shape[3:], (1,) * len(phases), paddings, dilations), relaxed)

@@ -108,12 +108,17 @@ def _parts(x: Value) -> tuple[Value, Value, Value]:
     return high, high, k.where(k.isinf(high), 0.0, x - high)
 
 
+def split_in_three(plan: Plan, parts: View, x: View, low_at: int) -> None:
+    """Along the first axis of `parts`, the leading bits twice, and the next ones once: at 1 or 2, by the operand."""
+    elementwise(plan, _parts, [parts.select(0, i) for i in (0, 3 - low_at, low_at)], [x])
+
+
 def _in_three_parts(plan: Plan, x: View, low_at: int) -> View:
-    """[..., row, 3, depth] in bfloat16: the leading bits twice, and the next ones once."""
+    """[..., row, 3, depth] in bfloat16."""
     shape, n = (*x.shape[:-1], 3, x.shape[-1]), x.ndim
     order = None if x.strides[-1] <= x.strides[-2] else [*range(n - 2), n - 1, n, n - 2]
     parts = plan.empty(shape, k.bfloat16, dense_strides(shape, order))
-    elementwise(plan, _parts, [parts.select(-2, i) for i in (0, 3 - low_at, low_at)], [x])
+    split_in_three(plan, parts.movedim(-2, 0), x, low_at)
     return parts
 
 

@@ -151,7 +151,9 @@ def launch_for_few(plan: Plan, left: Matrix, weights: Packed, result: Result, si
     groups = ceil_div(rows, share.rows * _ROWS_TOGETHER) * turns
     cost = (ceil_div(depth * _ROWS_TOGETHER, share.size) + weights.width) * share.rows * (share.tokens + 3)
     arguments = left, weights.format, result, tokens, rows, depth, k.Divisor(turns)
-    plan.launch(product_for_few, groups, share.size, *arguments, cost=cost, share=share)
+    plan.launch(
+        product_for_few, groups, share.size, *arguments, cost=cost, flops=2 * tokens * rows * depth, share=share
+    )
 
 
 def expansion(out: Run, weights: Format, top: Value, count: Value, columns: QuickDivisor, *, width: int) -> None:

@@ -96,6 +96,7 @@ def _launch(
         Result([Matrix.of(partials, 2, 1, along_depth=True)], (), None) if partials else result,
         Extent(rows, columns, depth, chunk, k.passed(k.Divisor(splits)), k.passed(k.Divisor(count))),
         cost=tile.rows * tile.columns * (chunk + 16) / size,
+        flops=2 * batch * rows * columns * depth,
         tile=tile,
         ragged=plan.target.emulated or not depth or not k.divides(tile.depth, depth),
     )

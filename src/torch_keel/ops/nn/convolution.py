@@ -12,6 +12,7 @@ from torch_keel.kernels import convolution as kernels
 from torch_keel.kernels.convolution import Window
 from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Sum
+from torch_keel.ops.matmul import is_relaxed, precision
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
@@ -28,7 +29,7 @@ def _grouped(view: View, axis: int, groups: int) -> View:
     return view.unflatten(axis, (groups, view.shape[axis] // groups))
 
 
-@planned("convolution_overrideable")
+@planned("convolution_overrideable", state=precision)
 def convolution(
     plan: Plan,
     x: View,
@@ -63,11 +64,12 @@ def convolution(
     y = plan.empty(shape, x.element, like_input(shape, x, weight))
     addend = bias and bias.unflatten(0, (groups, shape[1] // groups, *[1] * len(space)))
     method = kernels.input_gradient if transposed else kernels.forward
-    method(plan, _grouped(y, 1, groups), _grouped(x, 1, groups), _grouped(weight, 0, groups), addend, window)
+    views = _grouped(y, 1, groups), _grouped(x, 1, groups), _grouped(weight, 0, groups)
+    method(plan, *views, addend, window, is_relaxed())
     return y
 
 
-@planned("convolution_backward_overrideable")
+@planned("convolution_backward_overrideable", state=precision)
 def convolution_backward(
     plan: Plan,
     grad: View,
@@ -94,11 +96,11 @@ def convolution_backward(
     if wanted[0]:
         grad_x = plan.empty(x.shape, x.element, like_input(x.shape, x, weight))
         method = kernels.forward if transposed else kernels.input_gradient
-        method(plan, _grouped(grad_x, 1, groups), above, filters, None, window)
+        method(plan, _grouped(grad_x, 1, groups), above, filters, None, window, is_relaxed())
     if wanted[1]:
         grad_weight = plan.empty(weight.shape, x.element, like_input(weight.shape, x, weight))
         images = (below, above) if transposed else (above, below)
-        kernels.weight_gradient(plan, _grouped(grad_weight, 0, groups), *images, window)
+        kernels.weight_gradient(plan, _grouped(grad_weight, 0, groups), *images, window, is_relaxed())
     if wanted[2]:
         grad_bias = plan.empty(grad.shape[1:2], x.element)
         reduce(plan, Sum(x.element.type), [grad_bias], [grad], [0, *range(2, grad.ndim)])

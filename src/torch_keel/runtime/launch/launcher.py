@@ -142,10 +142,9 @@ class Launcher:
             arguments.dispatch(stream.batch.commands, limits, run.routine.indirect, data, address, first, groups)
             if timed:
                 handicapped, whole = not pipeline.has_run or penalty > 1, groups == count and not paged
-                stream.stop_timing(
-                    start,
-                    partial(self._measured, launch, pipeline, work_of(cost, groups, parallel), whole, handicapped),
-                )
+                amounts = [resolved(each, sizes) * groups / count for each in (launch.traffic, launch.flops)]
+                what = launch, pipeline, work_of(cost, groups, parallel), amounts
+                stream.stop_timing(start, partial(self._measured, *what, whole, handicapped))
             if not pipeline.has_run:
                 stream.distrust_time()
                 pipeline.has_run = True
@@ -156,9 +155,10 @@ class Launcher:
         return total
 
     def _measured(
-        self, launch: Launch, pipeline: Pipeline, work: float, whole: bool, handicapped: bool, start: float, took: float
-    ) -> None:
+        self, launch: Launch, pipeline: Pipeline, work: float, amounts: Sequence[float], whole: bool, handicapped: bool,
+        start: float, took: float,
+    ) -> None:  # fmt: skip
         if pipeline.speed.measured(work, took, handicapped) and whole and not launch.varies:
             launch.measured(work, took)
         if self.profile is not None:
-            self.profile.append(Span(launch.op, pipeline.name, start, took))
+            self.profile.append(Span(launch.op, pipeline.name, start, took, *amounts))

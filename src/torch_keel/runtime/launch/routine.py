@@ -23,7 +23,7 @@ class Launch:
 
     __slots__ = (
         *("op", "program", "pipeline", "paged_program", "form", "groups", "cost", "work", "varies", "reads", "writes"),
-        *("origin", "waits", "first_late", "rate", "trusted", "_samples"),
+        *("origin", "waits", "first_late", "traffic", "flops", "rate", "trusted", "_samples"),
     )
 
     def __init__(self, plan: Plan, step: Step, pipelines: Pipelines, keep: Keep, waits: bool, first_late: int) -> None:
@@ -37,6 +37,8 @@ class Launch:
         self.origin = step if plan.origins else None
         self.waits = waits  # a barrier stands between it and the launch before
         self.first_late = first_late
+        self.traffic: int | Sized = keep(step.traffic)
+        self.flops: float | Sized = keep(step.flops)
         self.rate, self.trusted, self._samples = 0.0, 0.0, 0  # its seconds for a unit of work, up to so much work
 
     def measured(self, work: float, seconds: float) -> None:

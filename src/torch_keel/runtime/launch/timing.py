@@ -20,6 +20,8 @@ class Span(NamedTuple):
     kernel: str
     start: float
     seconds: float
+    traffic: float  # bytes
+    flops: float
 
 
 def work_of(cost: float, groups: int, parallel: int) -> float:
