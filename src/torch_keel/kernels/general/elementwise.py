@@ -191,5 +191,5 @@ def _visit(
 ) -> None:
     count, size = math.prod(shape), plan.target.group_size()
     arguments = ([Strided.of(view) for view in outputs], count, divisors([shape[axis] for axis in order]), args)
-    options = {"function": function, "order": tuple(order)}
-    plan.launch(by_coordinates, ceil_div(count, size), size, *arguments, cost=cost, varies=varies, **options)
+    groups, order = ceil_div(count, size), tuple(order)
+    plan.launch(by_coordinates, groups, size, *arguments, cost=cost, varies=varies, function=function, order=order)

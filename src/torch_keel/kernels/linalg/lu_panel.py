@@ -66,7 +66,7 @@ def lu_panel(
                 pivots.at(k.group_id())[j, 0] = first + winner + 1
         k.barrier()
         pivot, *others = chosen.load(0, width)
-        numbers.value = places = [k.where(place == winner, j, k.where(place == j, winner, place)) for place in places]
+        numbers.value = places = tuple(k.where(at == winner, j, k.where(at == j, winner, at)) for at in places)
         turned = []
         for (head, *tail), place in zip(rows, places):
             head = k.where(place > j, multiplier(head, pivot), head)

@@ -41,7 +41,7 @@ class _Level(NamedTuple):
         start = row & -2 * self.half
         return start, k.least(start + 2 * self.half, self.n)
 
-    def member(self, row: Size, position: Size) -> tuple[Value, Value]:
+    def member(self, row: Size, position: Value) -> tuple[Value, Value]:
         """Another row of that block, and whether there is one. If not, any that can be read."""
         start, stop = self.block(row)
         return k.least(start + position, stop - 1), start + position < stop
