@@ -14,11 +14,11 @@ from torch_keel.bridge import capturing, keys, overlap, registry, tensors
 from torch_keel.bridge.building import Request
 from torch_keel.bridge.cache import Cache
 from torch_keel.bridge.finisher import Key
-from torch_keel.bridge.reader import Lookup, write_reader
+from torch_keel.bridge.reader import Lookup, kinds_of, write_reader
 from torch_keel.runtime import devices
 
 Planner = TypeVar("Planner", bound=Callable[..., Any])
-_MOST_READERS, _MOST_TRIES = 12, 240  # for one op. Trying fails for a long list, and takes longer than a scan
+_MOST_READERS, _MOST_TRIES = 12, 240  # for one op. Trying fails for a long list, and takes far longer than a scan
 
 
 def planned(
@@ -73,17 +73,20 @@ class _Operation:
         self._context += [state] if state else []
         self._cache = Cache(self._read)
         self._readers_left = _MOST_TRIES
+        self._unreadable: set[object] = set()
         self.call = partial(self._unmatched)
 
     @registry.untraced
     def _unmatched(self, *args: Any, **kwargs: Any) -> Any:
-        if self._readers_left > 0:
+        if self._readers_left > 0 and (kinds := kinds_of(args, kwargs)) not in self._unreadable:
             known = self._cache.entries, self._cache.from_template
             lookup = Lookup(self._late, self._context, self._in_place, *known, self._read)
             reader = write_reader(args, kwargs, lookup, self.call.func)
             self._readers_left -= _MOST_TRIES // _MOST_READERS if reader else 1
             if reader:  # the dispatcher keeps the object that it was given, so that is made to call another function
                 self.call.__setstate__((reader, (), None, None))  # type: ignore[attr-defined]
+            else:
+                self._unreadable.add(kinds)
         return self._read(args, kwargs)
 
     def scan(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Key, keys.Scan, int]:

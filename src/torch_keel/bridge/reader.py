@@ -35,6 +35,12 @@ class _NoReaderError(Exception):
     """An argument is of a kind that only a scan can read."""
 
 
+def kinds_of(args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[object, ...]:
+    """Roughly what decides whether a reader can be written."""
+    given = (*args, *kwargs.values())
+    return tuple([(len(x) > _MOST_ITEMS, *map(type, x[:1])) if type(x) in LISTS else type(x) for x in given])
+
+
 def write_reader(
     args: Sequence[Any], kwargs: dict[str, Any], lookup: Lookup, other: Callable[..., Any]
 ) -> Callable[..., Any] | None:
