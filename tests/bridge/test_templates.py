@@ -98,16 +98,35 @@ def test_wrong_shapes_raise_as_before():
         torch.ones(9, 4, device="keel") @ torch.ones(5, 9, device="keel")
 
 
-def test_a_plan_for_other_sizes_is_right_where_only_its_preferences_fail(monkeypatch):
-    """Such a plan runs while a better one compiles, or when there is no time to build one. Here there never is."""
+@pytest.fixture
+def substitutes(monkeypatch):
+    """A plan for other sizes runs while a better one compiles, or when there is no time to build one, as here."""
     found, nearly = [], templates.Family.nearly
+    cache.forget_plans()
     monkeypatch.setattr(cache, "_may_substitute", lambda device: True)
     monkeypatch.setattr(cache, "may_vary", lambda: True)
     monkeypatch.setattr(cache.Allowance, "permits", lambda self, key: False)
     monkeypatch.setattr(templates.Family, "nearly", lambda *args, **_: found.append(nearly(*args)) or found[-1])
+    yield found
+    cache.forget_plans()
+
+
+def test_a_plan_for_other_sizes_is_right_where_only_its_preferences_fail(substitutes):
     for n in (9, 11, 13, 64, 131, 200, 37, 128, 6):
         same_as_cpu(block(n), *arguments(), rtol=1e-3, atol=1e-4)
-    assert sum(map(bool, found)) > 20
+    assert sum(map(bool, substitutes)) > 20
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.softmax(1), lambda x: x.sum(1), lambda x: x @ x.T], ids=["softmax", "sum", "product"]
+)
+def test_a_plan_that_splits_its_rows_and_one_that_does_not_serve_each_others_sizes(substitutes, monkeypatch, function):
+    monkeypatch.setattr(cache.Allowance, "is_ragged", True)
+    for lengths in (21, 23, 5, 4001, 9001), (1501, 1503, 5, 301, 9001), (9001, 9003, 5, 70001):
+        cache.forget_plans()
+        for length in lengths:
+            same_as_cpu(function, torch.rand(9, length), rtol=1e-4, atol=0)
+    assert any(substitutes)
 
 
 def test_plans_are_dropped_a_few_at_a_time_and_hot_ones_stay(builds, monkeypatch):

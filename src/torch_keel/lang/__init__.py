@@ -60,7 +60,7 @@ from torch_keel.lang.scalars import (
     signbit,
     where,
 )
-from torch_keel.lang.symbols import divides, pinned, preference, preferred, through, widest
+from torch_keel.lang.symbols import divides, note, pinned, preference, preferred, through, widest
 from torch_keel.lang.target import PASS_STEPS, KernelError, Target, UnsupportedError
 from torch_keel.lang.trace import exact, index_type
 from torch_keel.lang.trace import target as current_target
@@ -113,5 +113,5 @@ __all__ = [
     "rounded", "scale_matrix", "shared", "shuffle", "shuffle_xor", "signbit", "signed", "size_of", "store_matrix",
     "subgroup_barrier", "subgroup_size", "u32", "u64", "uint16", "uint32", "uint64", "uint8", "unsigned", "var", "when",
     "where", "zero_matrix",
-    "divides", "pinned", "preference", "preferred", "through", "widest",
+    "divides", "note", "pinned", "preference", "preferred", "through", "widest",
 ]  # fmt: skip

@@ -82,11 +82,14 @@ def _launch(
     plan: Plan, left: Operand, right: Right, result: Result, sizes: Sequence[int], tile: Tile, parts: int
 ) -> None:
     batch, rows, columns, depth = sizes
-    chunk = tiles.chunk_of(tile, depth, parts)
-    splits, size = max(1, ceil_div(depth, chunk)), tile.size(plan.target)
+    with k.preference():
+        is_split = depth > tiles.chunk_of(tile, depth, parts)
+    chunk, size = tiles.chunk_of(tile, depth, parts if is_split else 1), tile.size(plan.target)
+    k.note(is_split or depth <= tiles.deepest(plan.target))
+    splits = k.through(max, 1, ceil_div(depth, chunk)) if is_split else 1
     count = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     type_ = left.buffer.element.type
-    partials = plan.empty((batch, splits, rows, columns), k.holder(type_)) if splits > 1 else None
+    partials = plan.empty((batch, splits, rows, columns), k.holder(type_)) if is_split else None
     plan.launch(
         gemm_on_tensor_cores if tile.matrix else gemm,
         batch * splits * count,
@@ -102,7 +105,10 @@ def _launch(
     )
     if not partials:
         return
-    if splits > _MOST_SUMMED:
+    with k.preference():
+        are_many = splits > _MOST_SUMMED
+    k.note(are_many or splits <= k.PASS_STEPS)
+    if are_many:
         many, partials, splits = partials, plan.empty((batch, 1, rows, columns), partials.element), 1
         reduce(plan, Sum(type_), [partials], [many], [1])
     width, size, count = k.widest(4, columns), plan.target.group_size(), batch * rows * columns

@@ -107,6 +107,11 @@ def _fitting(target: k.Target, left: Operand, right: Right) -> dict[Tile, float]
     return {tile: speed for tile, speed in tiles.items() if tile.size(target) <= target.max_invocations}
 
 
+def deepest(target: k.Target) -> int:
+    """The most depth of one split."""
+    return k.PASS_STEPS // 2 if target.emulated else 4 * k.PASS_STEPS
+
+
 def chunk_of(tile: Tile, depth: int, parts: int) -> int:
     """The depth of one split, when there are to be about so many."""
     return ceil_div(ceil_div(max(depth, 1), parts), tile.depth) * tile.depth
@@ -120,7 +125,7 @@ def ranking(target: k.Target, left: Operand, right: Right) -> Ranking[Choice]:
 def _ranked(target: k.Target, fitting: tuple[tuple[Tile, float], ...], sizes: tuple[int, ...]) -> list[Choice]:
     """Each tile with its best number of splits, likeliest first; the unlikely are left out."""
     batch, rows, columns, depth = sizes
-    fewest = max(1, ceil_div(depth, k.PASS_STEPS // 2 if target.emulated else 4 * k.PASS_STEPS))
+    fewest = max(1, ceil_div(depth, deepest(target)))
     choices = []
     for tile, speed in fitting:
         tiles = batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)

@@ -105,6 +105,24 @@ def normalize(
         elementwise(plan, final, outputs, known, cost=8)
 
 
+def _team(x: View, length: int, size: int, most: int) -> tuple[int, int, int] | None:
+    """The lanes for a row, the runs that each holds, and a run's width. A team also serves any shorter row."""
+    with k.preference():
+        is_strided, is_long = x.strides[-1] != 1, length >= 64
+        if length > size * most or (is_strided and length > 16):
+            return None
+        lanes = 1 if length <= 4 else 8 if length <= 16 else 32 if length <= 8 * most else size
+        if is_strided and length > 4:
+            lanes = 4  # neighbouring rows are what is near in memory
+    width = 4 if is_long and x.width(-1, 4) == 4 else 1
+    with k.preference():
+        needed = ceil_div(length, lanes * width)
+        runs = k.preferred(power_of_two(needed))
+        runs = 3 * runs // 4 if needed > 2 and 4 * needed <= 3 * runs else runs
+    k.note(length <= lanes * runs * width)
+    return lanes, runs, width
+
+
 @task
 def in_one_launch(
     plan: Plan,
@@ -125,15 +143,10 @@ def in_one_launch(
     inner, inner_strides = merged([shape[a] for a in along], *([v.strides[a] for a in along] for v in views))
     views = [view.restride(outer + inner, a + b) for view, a, b in zip(views, outer_strides, inner_strides)]
     rows, length = math.prod(outer), math.prod(inner)
-    width = views[0].width(-1, 4) if length >= 64 and views[0].width(-1, 4) == 4 else 1
     most = _MOST_HELD // 4 if plan.target.emulated or stages[0].reducer.type.bits > 32 else _MOST_HELD
-    if length > size * most or (views[0].strides[-1] != 1 and length > 16):
+    if (team := _team(views[0], length, size, most)) is None:
         return False
-    lanes = 1 if length <= 4 else 8 if length <= 16 else 32 if length <= 8 * most else size
-    if views[0].strides[-1] != 1 and length > 4:
-        lanes = 4  # neighbouring rows are what is near in memory
-    runs = ceil_div(length, lanes * width)
-    runs = 3 * power_of_two(runs) // 4 if runs > 2 and 4 * runs <= 3 * power_of_two(runs) else power_of_two(runs)
+    lanes, runs, width = team
 
     walked = iter([Run.of(view, width) for view in views])
     by_row = iter([Strided(k.passed(view), strides) for view, strides in zip(per_row, outer_strides[len(views) :])])

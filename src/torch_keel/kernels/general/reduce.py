@@ -199,19 +199,21 @@ def _launch(
         is_busy = target.emulated or len(reducer.state) > _MOST_STATES  # then unrolling the loop would gain nothing
         unroll = 1 if is_busy or runs < 4 * lanes else 4 if width == 1 else 2
     blocks = ceil_div(rows, size // lanes)
-    steps = max(1, ceil_div(runs, lanes * unroll))
-    splits = max(ceil_div(steps, _MOST_STEPS), min(ceil_div(8 * target.parallel, blocks), steps // _LEAST_STEPS), 1)
-    steps = ceil_div(steps, splits)
+    steps = k.through(max, 1, ceil_div(runs, lanes * unroll))
+    filling = k.through(min, ceil_div(8 * target.parallel, blocks), steps // _LEAST_STEPS)
+    with k.preference():
+        is_split = steps > _MOST_STEPS or filling > 1
+    if is_split:
+        steps = ceil_div(steps, k.through(max, ceil_div(steps, _MOST_STEPS), filling))
+    k.note(steps <= _MOST_STEPS)
     chunk = steps * lanes * unroll * width
-    splits = max(1, ceil_div(length, chunk))
-    between = _Partials(
-        [k.passed(plan.empty((rows, splits), k.holder(t))) for t in reducer.state if splits > 1], splits
-    )
+    splits = k.through(max, 1, ceil_div(length, chunk)) if is_split else 1
+    between = _Partials([k.passed(plan.empty((rows, splits), k.holder(t))) for t in reducer.state if is_split], splits)
     plan.launch(
         reduction,
         blocks * splits,
         size,
-        *(source, between if splits > 1 else sink, rows, length, chunk, k.Divisor(splits)),
+        *(source, between if is_split else sink, rows, length, chunk, k.Divisor(splits)),
         cost=steps * unroll * width * cost,
         reducer=reducer,
         lanes=lanes,
@@ -219,7 +221,7 @@ def _launch(
         unroll=unroll,
         adjacent=adjacent or lanes == 1,
     )
-    if splits > 1:
+    if is_split:
         _launch(plan, reducer, between, sink, rows, splits, 1, True, 4)
 
 
@@ -256,7 +258,9 @@ def reduce(
     inner, inner_strides = merged([shape[a] for a in axes], *([v.strides[a] for a in axes] for v in views))
 
     first = views[0].restride(outer + inner, outer_strides[0] + inner_strides[0])
-    width = first.width(-1, 8) if is_worth_vectors((rows, length)) and length > 8 else 1
+    with k.preference():
+        is_long = length > 8
+    width = first.width(-1, 8) if is_long and is_worth_vectors((rows, length)) else 1
     adjacent = rows == 1 or inner_strides[0][-1] <= outer_strides[0][-1] or not outer_strides[0][-1]
     walked = []
     for view, across, along in zip(views, outer_strides, inner_strides):
