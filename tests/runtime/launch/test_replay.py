@@ -20,11 +20,11 @@ def seconds(monkeypatch):
     return supposed
 
 
-def counting(r, count, steps):
+def counting(r, count, steps, is_compiled=True):
     """Adds one, `steps` times over, to each half of a storage. The halves do not depend on each other."""
     r.reads_pushes = False
     plan = r.device.plan("count")
-    plan.indirect = True
+    plan.indirect = plan.is_packed = is_compiled
     whole = plan.operand(k.int32, (2, count // 2), (count // 2, 1))
     for half in [whole.select(0, 0)] * steps + [whole.select(0, 1)] * steps:
         plan.launch(add_some, -(-half.numel // 64), 64, half, half, half.numel, 1)
@@ -128,3 +128,11 @@ def test_launcher_shortcut_and_replay_record_the_same_barriers_and_give_the_same
         *_, by_replay = [outcome(compiled) for _ in range(3)]
         assert slow.count(eager) == 3 and len(compiled.recording.pieces) == 1
         assert by_launcher == by_shortcut == by_replay
+
+
+def test_an_eager_plan_of_very_many_launches_is_replayed():
+    with rig() as r:
+        routine, storage = counting(r, 128, 70, is_compiled=False), r.put(np.zeros(128))
+        runs = run_until_recorded(r, routine, storage)
+        assert (r.get(r.add_one(storage, routine=routine)) == 70 * (runs + 1)).all()
+        assert not counting(r, 128, 10, is_compiled=False).indirect
