@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from torch_keel import lang as k
-from torch_keel.bridge.checks import expect_floats
+from torch_keel.bridge.checks import expect_floats, require
 from torch_keel.bridge.layouts import broadcast
 from torch_keel.bridge.planning import planned
 from torch_keel.kernels import distances as kernels
@@ -34,6 +34,9 @@ def cdist(plan: Plan, a: View, b: View, p: float, mode: Any) -> View:
 
 @planned("_cdist_backward")
 def cdist_backward(plan: Plan, grad: View, a: View, b: View, p: float, distances: View) -> View:
+    fits = min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-1]
+    fits = fits and grad.shape[-2:] == distances.shape[-2:] == (a.shape[-2], b.shape[-2])
+    require(fits, f"_cdist_backward: {grad} and {distances} are not the distances between {a} and {b}")
     batch = broadcast(a.shape[:-2], b.shape[:-2])
     out = plan.empty((*batch, *a.shape[-2:]), a.element)
     results, grad, a, b, distances = _stacked(plan, batch, out, grad, a, b, distances)
@@ -51,6 +54,8 @@ def pdist(plan: Plan, x: View, p: float = 2) -> View:
 
 @planned("_pdist_backward")
 def pdist_backward(plan: Plan, grad: View, x: View, p: float, distances: View) -> View:
+    fits = x.ndim == 2 and grad.shape == distances.shape == (k.through(math.comb, x.shape[0], 2),)
+    require(fits, f"_pdist_backward: {grad} and {distances} are not the distances between the rows of {x}")
     out = plan.empty(x.shape, x.element)
     kernels.within_gradient(plan, out, grad, x, distances, p)
     return out

@@ -68,3 +68,11 @@ def test_a_masked_load_of_a_wild_index_is_not_made_by_the_plain_lowering():
 @pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss])
 def test_a_target_of_another_dtype(loss):
     same_as_cpu(lambda x, y: (loss(x, y), loss(x, y, reduction="none")), torch.randn(5, 3), torch.randint(9, (5, 3)))
+
+
+def test_a_direct_call_of_a_distances_gradient_checks_its_shapes():
+    x = torch.ones(4, 4).to("keel")
+    with pytest.raises(RuntimeError, match="are not the distances"):
+        torch.ops.aten._pdist_backward(x, x, 2.0, x)
+    with pytest.raises(RuntimeError, match="are not the distances"):
+        torch.ops.aten._cdist_backward(x[:3], x, x, 2.0, x)

@@ -109,7 +109,8 @@ class _Shortcut:
     def _record(self) -> None:
         source, routine, barriers = self.source, self._routine, self._barriers
         self._commands = source.let(self._batch.commands)
-        if tests := conflicts(*picked(routine.first, self._storages), source.let(barriers.epoch)):
+        reads = [slot for slot in routine.first.reads if slot not in routine.scratch]  # as yet, that holds nothing
+        if tests := conflicts(*picked(routine.first._replace(reads=reads), self._storages), source.let(barriers.epoch)):
             source.add(f"if {' or '.join(['{}'] * len(tests))}: {{}}", *tests, barriers.between_kernels())
         for number, launch in enumerate(routine.launches):
             self._launch(number, launch)
