@@ -63,6 +63,11 @@ def shape_on_blanks(op: Callable[..., Any], *args: Any) -> tuple[int, ...]:
     return tuple(through(itemgetter(axis), shape) for axis in range(through(len, shape)))
 
 
+def pivots_of(op: torch._ops.OpOverload) -> list[str]:
+    """The arguments whose stand-ins must hold ones. Some of the CPU's kernels corrupt the heap on a pivot of zero."""
+    return [each.name for each in op._schema.arguments if "pivots" in each.name and str(each.type) == "Tensor"]
+
+
 def rehearse(op: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """As `on_stand_ins`, for an op that takes indices. The stand-ins hold zeros, which are valid ones."""
 

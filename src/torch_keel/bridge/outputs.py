@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_keel.bridge import tangles
+from torch_keel.bridge.ask_cpu import pivots_of
 from torch_keel.warn import warn
 
 _LARGEST_STAND_IN = 4096
@@ -70,15 +71,14 @@ def _verdict(
 ) -> tuple[type[Exception], str] | None:
     """Some ops convert their result and some refuse to, by no general rule: so ask the CPU, with small stand-ins."""
     small = all(x.numel() <= _LARGEST_STAND_IN for x in _tensors((args, kwargs)))
-    elementwise = torch.Tag.pointwise in op.tags
+    wants_ones = torch.Tag.pointwise in op.tags or bool(pivots_of(op))  # zero is a valid index, and one a valid divisor
     kwargs = {word: None if word == "generator" else value for word, value in kwargs.items()}
 
     def error_with(dtypes: dict[int, torch.dtype]) -> tuple[type[Exception], str] | None:
         def stand_in(x: Tensor) -> Tensor:
-            # Zero is a valid index, and one a valid divisor.
             shape = x.shape if small else [min(size, 1) for size in x.shape]
             return torch.full(
-                shape, x.is_floating_point() or elementwise, dtype=dtypes.get(id(x), x.dtype), device="cpu"
+                shape, x.is_floating_point() or wants_ones, dtype=dtypes.get(id(x), x.dtype), device="cpu"
             )
 
         try:

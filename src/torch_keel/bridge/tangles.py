@@ -178,6 +178,8 @@ def _outcome(op: OpOverload, sketches: tuple[Any, ...], apart: bool) -> list[Ten
     values = {name: made(value) for name, value in sketches}
     if any(argument.name == "generator" for argument in op._schema.arguments):
         values["generator"] = torch._C.Generator()  # the same numbers each time, and the user's are not used up
+    for name in ask_cpu.pivots_of(op):
+        values[name].fill_(1)
     try:
         op(**values)
     except Exception as error:

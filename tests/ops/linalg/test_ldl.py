@@ -25,3 +25,12 @@ def test_singular_matrices_and_bad_pivots():
     for pivots in [1, 9, 3, -4], [1, 2, 1, 4]:
         with pytest.raises(RuntimeError, match="pivot.* between"):
             linalg.ldl_solve(eye, torch.tensor(pivots, device="keel"), eye).cpu()
+
+
+def test_outputs_that_the_cpu_is_asked_about():
+    """It is asked with stand-ins, and PyTorch 2.11 does not check their pivots."""
+    factors, pivots = linalg.ldl_factor(torch.rand(5, 5) + 5 * torch.eye(5))
+    same_as_cpu(lambda *args: linalg.ldl_solve(*args, out=args[2]), factors, pivots, torch.randn(5, 5).T)
+    with pytest.raises(RuntimeError, match="dtype"):
+        given = (x.to("keel") for x in (factors, pivots, factors))
+        linalg.ldl_solve(*given, out=torch.empty(5, 5, dtype=torch.int64, device="keel"))
