@@ -5,10 +5,10 @@ cd "$(dirname "$0")/.."
 status=0
 for limits in tiny bare gpu intel words apple plain; do
     echo "== $limits"
-    python -m pytest -q tests/{ops,bridge,lang} --limits "$limits" "$@" || status=1
+    python -m pytest -q tests/{ops,bridge,lang,language,custom} --limits "$limits" "$@" || status=1
 done
 for bits in 128 512; do  # Mesa 26's software driver reads this
     echo "== subgroups of $((bits / 32))"
-    LP_NATIVE_VECTOR_WIDTH=$bits python -m pytest -q tests/{ops,bridge,lang} "$@" || status=1
+    LP_NATIVE_VECTOR_WIDTH=$bits python -m pytest -q tests/{ops,bridge,lang,language,custom} "$@" || status=1
 done
 exit $status
