@@ -13,7 +13,7 @@ T = TypeVar("T")
 # Those that a device can do without.
 FEATURES = (
     *("matrices", "bfloat16_matrices", "subgroups", "timestamps", "memory_budget", "float_atomics", "int64_atomics"),
-    *("float16", "float64", "half_conversion", "int64", "storage8", "storage16"),
+    *("float16", "float64", "half_conversion", "int64", "storage8", "storage16", "matrix_elements"),
 )
 
 

@@ -5,11 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from torch_keel.lang.target import MatrixLayout
+
 KINDS = ("discrete", "integrated", "virtual", "other", "software")  # best first
 Shapes = tuple[tuple[int, int, int], ...]  # m, n and k of each kind of matrix product
 
 # What each feature is of no use without. One that others need comes before them.
-_NEEDS = {"int64_atomics": {"int64"}, "matrices": {"float16", "subgroups"}, "bfloat16_matrices": {"matrices"}}
+_NEEDS = {
+    "int64_atomics": {"int64"},
+    "matrices": {"float16", "subgroups"},
+    "bfloat16_matrices": {"matrices"},
+    "matrix_elements": {"matrices"},
+}
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Adapter:
     max_allocations: int = 4096
     push_bytes: int = 128
     matrix_shapes: Shapes = ()  # with float16 operands and float32 sums
+    matrix_layout: MatrixLayout | None = None
     cache_key: str = ""  # changes with the driver's build
     api: str = "Vulkan"
     bindings: int = 0  # see `lang.target`
@@ -62,4 +70,5 @@ class Adapter:
             withheld=(*self.withheld, *((name, reason) for name in sorted(self.features - kept))),
             subgroup_size=self.subgroup_size if "subgroups" in kept else 1,
             matrix_shapes=self.matrix_shapes if "matrices" in kept else (),
+            matrix_layout=self.matrix_layout if "matrix_elements" in kept else None,
         )

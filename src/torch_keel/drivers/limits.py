@@ -52,6 +52,7 @@ def limits_of(adapter: Adapter) -> Limits:
         largest_group=adapter.max_invocations,
         push_bytes=adapter.push_bytes,
         matrix_shapes=adapter.matrix_shapes,
+        matrix_layout=adapter.matrix_layout,
         page_bits=min(29 if adapter.bindings else 26, largest.bit_length() - 3),  # each page may take a binding
         parallel=adapter.cores or parallel,
         registers=adapter.registers,

@@ -27,11 +27,14 @@ from torch_keel.lang.encoding import decode, encode, rounded
 from torch_keel.lang.groups import (
     LEFT,
     RIGHT,
+    SUM,
     State,
+    elements_of,
     group_reduce,
     group_sum,
     load_matrix,
     load_sums,
+    matrix_of,
     multiply_matrices,
     scale_matrix,
     shuffle,
@@ -112,6 +115,6 @@ __all__ = [
     "loop", "maximum", "minimum", "multiply_high", "multiply_matrices", "native", "otherwise", "passed", "private",
     "rounded", "scale_matrix", "shared", "shuffle", "shuffle_xor", "signbit", "signed", "size_of", "store_matrix",
     "subgroup_barrier", "subgroup_size", "u32", "u64", "uint16", "uint32", "uint64", "uint8", "unsigned", "var", "when",
-    "where", "zero_matrix",
+    "where", "zero_matrix", "SUM", "elements_of", "matrix_of",
     "divides", "note", "pinned", "preference", "preferred", "through", "widest",
 ]  # fmt: skip

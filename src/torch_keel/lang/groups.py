@@ -14,6 +14,7 @@ from torch_keel.lang.types import bf16, f16, f32, u32, u64
 from torch_keel.lang.values import Complex, Size, Value, Values, const, emit, pure
 
 LEFT, RIGHT, SUM = 0, 1, 2  # a matrix's role in a product
+_PARTS = {types.float16: f16, types.bfloat16: bf16, types.float32: f32}
 State = tuple[Value, ...]  # what a reduction carries
 
 
@@ -111,6 +112,16 @@ def zero_matrix(shape: tuple[int, int, int]) -> Value:
     return pure("construct", _matrix_type(SUM, shape, f32), const(0.0, f32))
 
 
+def elements_of(sums: Value, count: int) -> list[Value]:
+    """This lane's share of a matrix of sums, in the order of the target's `matrix_layout`."""
+    return [pure("extract", f32, sums, detail=i) for i in range(count)]
+
+
+def matrix_of(role: int, shape: tuple[int, int, int], element: types.Element, elements: Values) -> Value:
+    """The reverse of `elements_of`, for sums or for a left operand."""
+    return pure("matrix_of", _matrix_type(role, shape, _PARTS[element]), *(cast(x, f32) for x in elements))
+
+
 def _items(array: Array, start: Size, stride: int) -> tuple[Value, Value]:
     return cast(start, u32) // array.width, const(stride // array.width, u32)
 
@@ -125,7 +136,7 @@ def load_matrix(
     by_column: bool,
 ) -> Value:
     """Operands are pairs of halves in a shared array of u32. `start` and `stride` count the array's values."""
-    type_ = _matrix_type(role, shape, bf16 if element is types.bfloat16 else f16)
+    type_ = _matrix_type(role, shape, _PARTS[element])
     return emit("load_matrix", type_, *_items(array, start, stride), detail=(array.declared, by_column))
 
 

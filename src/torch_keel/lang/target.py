@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,6 +23,22 @@ class KernelError(TypeError):
     """A mistake in a kernel's source."""
 
 
+class MatrixLayout(NamedTuple):
+    """Which elements of a cooperative matrix each lane has. It is the same for sums and for left operands.
+
+    A subgroup covers a patch: `across` neighbouring lanes lie along a row, each with `run` neighbouring elements.
+    A lane's elements are its run in each patch of the matrix, first down and then across.
+    """
+
+    across: int
+    run: int
+
+    def places(self, rows: int, columns: int, lanes: int) -> list[tuple[int, int]]:
+        """The row and the column of each of the first lane's elements."""
+        patches = itertools.product(range(0, columns, self.across * self.run), range(0, rows, lanes // self.across))
+        return [(top, left + i) for left, top in patches for i in range(self.run)]
+
+
 @dataclass(frozen=True)
 class Target:
     """What planners and kernels may know of a device. The defaults are the least that Vulkan allows."""
@@ -33,6 +50,7 @@ class Target:
     largest_group: int = 128  # the same for a kernel that can do without subgroups
     push_bytes: int = 128
     matrix_shapes: tuple[tuple[int, int, int], ...] = ()
+    matrix_layout: MatrixLayout | None = None  # with the feature "matrix_elements"
     page_bits: int = 26
     parallel: int = 128  # about how many workgroups run at once
     registers: int = 128  # that an invocation can have without spilling

@@ -29,6 +29,8 @@ def describe(position: int, report: Report, matrix_shapes: Callable[[str], Shape
     subgroup_size = _subgroup_size(report, traits)
     features = {name for name in report.features if name not in REQUIRED and not name.startswith("denormals")}
     features |= {"half_conversion", *_denormal_modes(report)} | ({"timestamps"} if report.stamp_bits else set())
+    layout = next((fact.matrix_layout for fact in facts if fact.matrix_layout), None)
+    features |= {"matrix_elements"} if layout and "matrices" in features else set()
     missing = [name for name in REQUIRED if name not in report.features]
     adapter = replace(
         adapter,
@@ -48,6 +50,7 @@ def describe(position: int, report: Report, matrix_shapes: Callable[[str], Shape
         max_allocation=min(report.max_allocation, report.max_buffer or report.max_allocation),
         max_allocations=report.max_allocations,
         push_bytes=min(report.push_bytes, 256),
+        matrix_layout=layout,
         cache_key=hashlib.sha256(report.build).hexdigest()[:16],
     ).without((), "it needs a feature that the device lacks")
     for fact in facts:

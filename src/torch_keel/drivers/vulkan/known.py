@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch_keel.drivers.makers import AMD, APPLE, INTEL, NVIDIA
 from torch_keel.drivers.vulkan.report import Report
+from torch_keel.lang.target import MatrixLayout
 
 _AMD_OWN, _RADV, _NVIDIA_OWN, _ANV, _LLVMPIPE, _MOLTENVK = (1, 2), 3, 4, 6, 13, 14  # drivers
 
@@ -30,6 +31,7 @@ class Fact(NamedTuple):
     source: str
     withholds: tuple[str, ...] = ()
     traits: tuple[str, ...] = ()  # see `drivers.adapter.Adapter`, and `description` and `heaps` for Vulkan's own
+    matrix_layout: MatrixLayout | None = None  # which Vulkan leaves unsaid
 
 
 def _macos() -> int:
@@ -105,12 +107,24 @@ FACTS = (
         "the check of halves, which runs before a device's first use",
         withholds=("denormals16",),
     ),
+    Fact(
+        lambda it: it.driver == _NVIDIA_OWN,
+        "lanes hold the elements of a matrix as its mma instructions do",
+        "the PTX manual on fragments for mma.m16n8k16; the check of matrix elements",
+        matrix_layout=MatrixLayout(across=4, run=2),
+    ),
     # Others
     Fact(
         lambda it: it.driver == _LLVMPIPE,
         "it miscompiles masked loads, widened integers and 64-bit masks, and emulates matrices",
         "the tests, on Mesa 22.3 and 26.2",
         traits=("mesa_bugs", "slow_matrices"),
+    ),
+    Fact(
+        lambda it: it.driver == _LLVMPIPE and it.subgroups.least == 8,
+        "each lane holds a column of a matrix",
+        "the check of matrix elements, on Mesa 26.2",
+        matrix_layout=MatrixLayout(across=8, run=1),
     ),
     Fact(
         lambda it: it.driver == _LLVMPIPE and it.subgroups.least > 8,

@@ -6,7 +6,7 @@ from torch_keel import lang as k
 from torch_keel.kernels.attention.engine import Job, Tile
 from torch_keel.kernels.attention.few_rows import FewRows, run_of
 from torch_keel.kernels.attention.registers import Registers
-from torch_keel.kernels.attention.tensor_cores import TensorCores
+from torch_keel.kernels.attention.tensor_cores import InPlace, ThroughScratch
 from torch_keel.kernels.gemm.tiles import has_few_registers, uses_tensor_cores
 from torch_keel.kernels.general.coordinates import ceil_div, power_of_two
 
@@ -22,7 +22,8 @@ _IN_REGISTERS = [
 ]
 _EMULATED = [Tile(Registers, 64, 32, 16, 4, 16), Tile(Registers, 64, 16, 32, 8, 16)]
 # The rows of a subgroup as a multiple of the fewest, columns, and whether to fetch ahead.
-_ON_TENSOR_CORES = [(1, 64, True), (2, 32, True), (1, 64, False), (1, 32, True), (1, 32, False), (1, 16, False)]
+_THROUGH_SCRATCH = [(1, 64, True), (2, 32, True), (1, 64, False), (1, 32, True), (1, 32, False), (1, 16, False)]
+_IN_PLACE = [(2, 64, True), (2, 32, True), *_THROUGH_SCRATCH[:1], *_THROUGH_SCRATCH[2:]]
 _SUBGROUPS = 4
 _FEW_ROWS = 8
 _EMULATED_REGISTERS = 256  # it has no limit, but compiling takes long
@@ -40,17 +41,22 @@ def _for_few_rows(target: k.Target, job: Job, rows: int) -> list[Tile]:
 
 def _on_tensor_cores(target: k.Target) -> list[Tile]:
     lanes, (tall, wide, deep) = target.subgroup_size, target.matrix_shapes[0]
+    if target.matrix_layout:
+        return [
+            Tile(InPlace, _SUBGROUPS * lanes, _SUBGROUPS * tall * times, columns, ahead=ahead)
+            for times, columns, ahead in _IN_PLACE
+        ]
     height = max(tall, lanes // 4)  # a lane takes 8 to 32 scores, in runs of 8 from strips of 32 columns
     return [
-        Tile(TensorCores, _SUBGROUPS * lanes, _SUBGROUPS * height * times, columns, ahead=ahead)
-        for times, columns, ahead in _ON_TENSOR_CORES
+        Tile(ThroughScratch, _SUBGROUPS * lanes, _SUBGROUPS * height * times, columns, ahead=ahead)
+        for times, columns, ahead in _THROUGH_SCRATCH
         if 8 <= height * times * columns // lanes <= 32 and max(wide, deep) <= columns and wide <= 32
     ]
 
 
 def _fits(target: k.Target, job: Job, tile: Tile, owns_keys: bool) -> bool:
     shared, registers, _ = tile.engine.needs(tile, job, target)
-    registers += _MATRIX_COPIES * (tile.engine is TensorCores and has_few_registers(target))
+    registers += _MATRIX_COPIES * (tile.engine is ThroughScratch and has_few_registers(target))
     return (
         shared + owns_keys * _NOTES * tile.columns <= target.shared_memory
         and registers <= (_EMULATED_REGISTERS if target.emulated else target.registers)

@@ -14,7 +14,7 @@ from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Divisors, Run, Strided, ceil_div, divisors, power_of_two, unravel
 from torch_keel.kernels.general.elementwise import elementwise
 from torch_keel.kernels.general.functions import Function
-from torch_keel.kernels.general.reduce import reduce, tree
+from torch_keel.kernels.general.reduce import reduce
 from torch_keel.kernels.general.reducers import Reducer
 from torch_keel.lang import State, Value
 from torch_keel.plans.plan import Plan, task
@@ -51,6 +51,7 @@ def rows_in_registers(
     *,
     final: Function,
     team: tuple[int, int, int],
+    common: Sequence[bool],
 ) -> None:
     lanes, runs, width = team
     row = k.group_id() * (k.group_size() // lanes) + k.local_id() // lanes
@@ -59,15 +60,22 @@ def rows_in_registers(
     at = unravel(k.least(row, rows - 1), kept)
     starts = [(lane + i * lanes) * width for i in range(runs)]
     places = [[*at, *unravel(k.least(start, length - width), reduced)] for start in starts]
-    held = [
-        list(zip(*(x.load(place, width) if isinstance(x, Run) else [x] * width for x in inputs))) for place in places
-    ]
+
+    def load(x: object, run: int) -> Sequence[object]:
+        return x.load(places[run], width) if isinstance(x, Run) else [x] * width
+
+    own = [[None if is_common else load(x, run) for x, is_common in zip(inputs, common)] for run in range(runs)]
+
+    def held(run: int) -> list[tuple[object, ...]]:
+        """What is `common` to all rows, such as a weight, is in a cache. Loading it again frees registers meanwhile."""
+        return list(zip(*(loaded or load(x, run) for x, loaded in zip(inputs, own[run]))))
 
     statistics: list[Value] = []
     for stage in stages:
         reducer = stage.reducer
-        states = [tree(reducer, [reducer.start(stage.prepare(*x, *statistics), 0) for x in run]) for run in held]
-        mine = tree(reducer, [k.where(start < length, each, reducer.identity()) for start, each in zip(starts, states)])
+        found = [[reducer.start(stage.prepare(*x, *statistics), 0) for x in held(run)] for run in range(runs)]
+        states = [k.where(at < length, reducer.combine_all(run), reducer.identity()) for at, run in zip(starts, found)]
+        mine = reducer.combine_all(states)
         args = [x.get(at) if isinstance(x, Strided) else x for x in stage.args] + statistics[: stage.recalls]
         results = stage.finish(*k.group_reduce(mine, reducer.combine, lanes), *args)
         statistics += results[: stage.carries]
@@ -75,8 +83,8 @@ def rows_in_registers(
             for output, value in zip(stage.outputs, results[stage.carries :]):
                 output.put(at, value)
 
-    for start, place, run in zip(starts, places, held):
-        values = [final(*x, *statistics) for x in run]
+    for run, (start, place) in enumerate(zip(starts, places)):
+        values = [final(*x, *statistics) for x in held(run)]
         with k.when((row < rows) & (start < length)):
             for i, output in enumerate(outputs):
                 output.store(place, [each[i] if isinstance(each, tuple) else each for each in values])
@@ -161,9 +169,11 @@ def in_one_launch(
         for stage in stages
     ]
     arguments = (list(walked), read, traced, rows, length, divisors(outer), divisors(inner))
+    by_input = iter(outer_strides)
     options: dict[str, Any] = {
         "final": final,
         "team": (lanes, runs, width),
+        "common": tuple(isinstance(x, View) and rows > 1 and not any(next(by_input)) for x in inputs),
         "cost": 8 * (runs * width + 4) * len(stages),
     }
     plan.launch(rows_in_registers, ceil_div(rows, size // lanes), size, *arguments, **options)

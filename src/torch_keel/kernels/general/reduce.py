@@ -21,7 +21,7 @@ from torch_keel.kernels.general.coordinates import (
 )
 from torch_keel.kernels.general.elementwise import is_worth_vectors
 from torch_keel.kernels.general.functions import Function, Term
-from torch_keel.kernels.general.reducers import Reducer
+from torch_keel.kernels.general.reducers import Abreast, Reducer
 from torch_keel.lang import Buffer, QuickDivisor, Size, Sizes, State, Value
 from torch_keel.plans.plan import Plan, task
 from torch_keel.plans.view import View, merged
@@ -29,15 +29,9 @@ from torch_keel.plans.view import View, merged
 _MOST_STEPS = 512  # of one invocation: short sums round better, and a longer run gains no speed
 _MOST_UNROLLED = 27
 _MOST_STATES = 9  # values in a state; a larger one already keeps enough loads in flight
+_ABREAST = 4  # rows in one invocation, where they and not their items are neighbours in memory
+_LONG_COLUMN = 256
 _LEAST_STEPS = 8  # before a row is split to fill the device
-
-
-def tree(reducer: Reducer, states: Sequence[State]) -> State:
-    while len(states) > 1:
-        pairs = [reducer.combine(a, b) for a, b in zip(states[::2], states[1::2])]
-        states = [*pairs, *states[len(pairs) * 2 :]]
-    return states[0]
-
 
 # A source's `row` gives a function from a position in that row to the states of `width` items. A sink's `put` takes
 # the state of one split of a row.
@@ -58,20 +52,27 @@ class _Views(NamedTuple):
 
         def states(position: Size) -> list[State]:
             within = unravel(position, self.reduced)
-            columns = [
-                [x] * width if start is None else x.run.read(start + dot(within, x.run.strides), width)
-                for x, start in zip(self.inputs, starts)
-            ]
-            items = [self.prepare(*values) if self.prepare else values[0] for values in zip(*columns)]
-            return [reducer.start(item, position + i) for i, item in enumerate(items)]
+            offsets = [0 if start is None else start + dot(within, x.reduced) for x, start in zip(self.inputs, starts)]
+            if not isinstance(reducer, Abreast):
+                return [reducer.start(item, position + i) for i, item in enumerate(self._items(offsets, 0, width))]
+            return [reducer.start(self._items(offsets, i, reducer.count), position + i) for i in range(width)]
 
         return states
 
+    def _items(self, offsets: Sequence[Size], skip: int, count: int) -> list[object]:
+        """A run of them, from some positions on."""
+        columns = [
+            x.run.read(offset + skip * x.reduced[-1], count) if isinstance(x, _Input) else [x] * count
+            for x, offset in zip(self.inputs, offsets)
+        ]
+        return [self.prepare(*values) if self.prepare else values[0] for values in zip(*columns)]
+
 
 class _Input(NamedTuple):
-    """A view's strides on the axes that are kept, and its run along those that are reduced."""
+    """A view's strides on the axes that are kept, and on those that are reduced. Its run may lie along either."""
 
     kept: Sizes
+    reduced: Sizes
     run: Run
 
 
@@ -157,22 +158,23 @@ def reduction(
     teams, me = k.group_size() // lanes, k.local_id()
     team, lane = (me // lanes, me % lanes) if adjacent else (me % teams, me // teams)
     block, split = divmod(k.group_id(), splits)
-    row = block * teams + team
+    row = (block * teams + team) * (reducer.count if isinstance(reducer, Abreast) else 1)
     total = k.var(reducer.identity())
     with k.when(row < rows):
         states = source.row(row, reducer, width)
         end = k.least(length, split * chunk + chunk)
         with k.loop(split * chunk + lane * width, end, lanes * width * unroll) as first:
-            found = [tree(reducer, states(first))]
+            found = [reducer.combine_all(states(first))]
             for i in range(1, unroll):
                 # Past the end, read the first again: with no branch, all the loads are in flight together.
                 position = first + i * lanes * width
-                state = tree(reducer, states(k.where(position < end, position, first)))
+                state = reducer.combine_all(states(k.where(position < end, position, first)))
                 found.append(k.where(position < end, state, reducer.identity()))
-            total.value = reducer.combine(total.value, tree(reducer, found))
+            total.value = reducer.combine(total.value, reducer.combine_all(found))
     result = k.group_reduce(total.value, reducer.combine, lanes, 1 if adjacent else teams)
     with k.when((row < rows) & (lane == 0)):
-        sink.put(row, split, result)
+        for i, state in enumerate(reducer.apart(result) if isinstance(reducer, Abreast) else [result]):
+            sink.put(row + i, split, state)
 
 
 def _launch(
@@ -188,17 +190,19 @@ def _launch(
 ) -> None:
     target, size = plan.target, plan.target.group_size()
     runs = ceil_div(length, width)
+    each, abreast = (reducer.each, reducer.count) if isinstance(reducer, Abreast) else (reducer, 1)
+    teams = rows // abreast
     # Few team sizes, so that few kernels are compiled.
     with k.preference():
         if adjacent:
             lanes = 1 if runs <= 8 else 32 if runs <= 512 and (rows >= 8 or runs <= 64) else size
-        elif runs <= 32 or rows >= target.parallel * 1024:
+        elif runs <= 32 or teams >= target.parallel * 1024:
             lanes = 1
         else:
-            lanes = size // k.preferred(min(32, power_of_two(max(rows, 4))))
+            lanes = size // k.preferred(min(32, power_of_two(max(teams, 4))))
         is_busy = target.emulated or len(reducer.state) > _MOST_STATES  # then unrolling the loop would gain nothing
         unroll = 1 if is_busy or runs < 4 * lanes else 4 if width == 1 else 2
-    blocks = ceil_div(rows, size // lanes)
+    blocks = ceil_div(teams, size // lanes)
     steps = k.through(max, 1, ceil_div(runs, lanes * unroll))
     filling = k.through(min, ceil_div(8 * target.parallel, blocks), steps // _LEAST_STEPS)
     with k.preference():
@@ -208,13 +212,13 @@ def _launch(
     k.note(steps <= _MOST_STEPS)
     chunk = steps * lanes * unroll * width
     splits = k.through(max, 1, ceil_div(length, chunk)) if is_split else 1
-    between = _Partials([k.passed(plan.empty((rows, splits), k.holder(t))) for t in reducer.state if is_split], splits)
+    between = _Partials([k.passed(plan.empty((rows, splits), k.holder(t))) for t in each.state if is_split], splits)
     plan.launch(
         reduction,
         blocks * splits,
         size,
         *(source, between if is_split else sink, rows, length, chunk, k.Divisor(splits)),
-        cost=steps * unroll * width * cost,
+        cost=steps * unroll * width * abreast * cost,
         reducer=reducer,
         lanes=lanes,
         width=width,
@@ -222,7 +226,15 @@ def _launch(
         adjacent=adjacent or lanes == 1,
     )
     if is_split:
-        _launch(plan, reducer, between, sink, rows, splits, 1, True, 4)
+        _launch(plan, each, between, sink, rows, splits, 1, True, 4)
+
+
+def _suits_abreast(target: k.Target, reducer: Reducer, view: View, axis: int, length: int) -> bool:
+    """Whether a job is large, and its states leave room for several rows in an invocation and in shared memory."""
+    with k.preference():
+        is_large = length >= _LONG_COLUMN and view.numel >= _LONG_COLUMN * target.parallel * 32
+    is_small = sum(type_.bits for type_ in reducer.state) <= 96
+    return is_large and is_small and not target.emulated and view.width(axis, _ABREAST) == _ABREAST
 
 
 @task
@@ -262,10 +274,15 @@ def reduce(
         is_long = length > 8
     width = first.width(-1, 8) if is_long and is_worth_vectors((rows, length)) else 1
     adjacent = rows == 1 or inner_strides[0][-1] <= outer_strides[0][-1] or not outer_strides[0][-1]
+    axis, run = -1, width
+    if not adjacent and _suits_abreast(plan.target, reducer, first, len(outer) - 1, length):
+        reducer, axis, run = Abreast(reducer.type, reducer, _ABREAST), len(outer) - 1, _ABREAST
+        width = k.widest(_ABREAST, inner[-1]) if len(reducer.state) > _MOST_STATES else 1  # in place of unrolling
     walked = []
     for view, across, along in zip(views, outer_strides, inner_strides):
-        vector = Run.of(view.restride(outer + inner, across + along), width).vector
-        walked.append(_Input(across, Run(k.passed(view), (*along[:-1], known(along[-1])), vector)))
+        whole_run = Run.of(view.restride(outer + inner, across + along).movedim(axis, -1), run)
+        step = whole_run.strides[-1]
+        walked.append(_Input(across, (*along[:-1], known(along[-1])), whole_run._replace(strides=(step,))))
     read, written = (
         iter(walked),
         iter([Strided(k.passed(v), each) for v, each in zip(per_row, outer_strides[len(views) :])]),
@@ -330,4 +347,4 @@ def short_fold(source: _Computed, sink: _Results, rows: Value, length: int, *, r
     row = k.global_id()
     with k.when(row < rows):
         states = source.row(row, reducer, 1)
-        sink.put(row, 0, tree(reducer, [states(position)[0] for position in range(length)]))
+        sink.put(row, 0, reducer.combine_all([states(position)[0] for position in range(length)]))

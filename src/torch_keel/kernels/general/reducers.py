@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,13 @@ class Reducer:
 
     def combine(self, a: State, b: State) -> State:
         raise NotImplementedError
+
+    def combine_all(self, states: Sequence[State]) -> State:
+        """In pairs, so that sums round well and need not wait for each other."""
+        while len(states) > 1:
+            pairs = [self.combine(a, b) for a, b in zip(states[::2], states[1::2])]
+            states = [*pairs, *states[len(pairs) * 2 :]]
+        return states[0]
 
 
 @dataclass(frozen=True)
@@ -210,6 +218,16 @@ class Moments(Reducer):
         merged = count, a[1] + gap * share, a[2] + b[2] + inner(gap, gap * (a[0] * share))
         return k.where(b[0] == 0, a, k.where(a[0] == 0, b, merged))
 
+    def combine_all(self, states: Sequence[State]) -> State:
+        """Their mean, and then each one's distance from it: one division, where merging in pairs takes one for each."""
+        if len(states) <= 2:
+            return super().combine_all(states)
+        counts, means, squares = zip(*states)
+        count, gaps = sum(counts[1:], counts[0]), [k.where(n == 0, 0, x - means[0]) for n, x in zip(counts, means)]
+        shift = sum(gap * n for gap, n in zip(gaps, counts)) * (1 / k.greatest(count, 1.0))
+        spread = sum(own + inner(gap - shift, (gap - shift) * n) for gap, n, own in zip(gaps, counts, squares))
+        return count, means[0] + shift, k.cast(spread, count.type)
+
 
 @dataclass(frozen=True)
 class LogSumExp(Reducer):
@@ -238,6 +256,34 @@ class LogSumExp(Reducer):
     @staticmethod
     def result(largest: Value, total: Value) -> Value:
         return largest + maths.log(total)
+
+
+@dataclass(frozen=True)
+class Abreast(Reducer):
+    """Several reductions at once. An item has an item for each, and the state is theirs, one after another."""
+
+    each: Reducer
+    count: int
+
+    @property
+    def state(self) -> tuple[k.Type, ...]:
+        return self.each.state * self.count
+
+    def identity(self) -> State:
+        return self.each.identity() * self.count
+
+    def apart(self, state: State) -> list[State]:
+        size = len(self.each.state)
+        return [state[i : i + size] for i in range(0, len(state), size)]
+
+    def start(self, item: Sequence[object], position: Size) -> State:
+        return tuple(x for one in item for x in self.each.start(one, position))
+
+    def combine(self, a: State, b: State) -> State:
+        return self.combine_all([a, b])
+
+    def combine_all(self, states: Sequence[State]) -> State:
+        return tuple(x for some in zip(*map(self.apart, states)) for x in self.each.combine_all(some))
 
 
 @dataclass(frozen=True)

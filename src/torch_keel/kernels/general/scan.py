@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from torch_keel import lang as k
 from torch_keel.kernels.general.coordinates import Divisors, Run, ceil_div, divisors, power_of_two, unravel
 from torch_keel.kernels.general.functions import Action, Function
-from torch_keel.kernels.general.reduce import tree
 from torch_keel.kernels.general.reducers import Reducer
 from torch_keel.kernels.general.runs import run_width
 from torch_keel.lang import QuickDivisor, State, Value, Values
@@ -142,7 +141,7 @@ def scanning(
             found = source.read(at, k.where(position < end, position, first), reducer, width)
             states += [k.where(position < end, state, reducer.identity()) for state in found]
         if not sink:
-            carry.value = reducer.combine(carry.value, tree(reducer, states))
+            carry.value = reducer.combine(carry.value, reducer.combine_all(states))
         else:
             for i in range(1, len(states)):
                 states[i] = reducer.combine(states[i - 1], states[i])

@@ -341,6 +341,15 @@ class _Emitter:
         pointer, layout = self.item(array, array.type, (start,)), self.module.constant(int(by_column))
         return self.typed("CooperativeMatrixLoadKHR", node.type, pointer, layout, stride, *self.shared_access)
 
+    def on_matrix_of(self, node: ir.Node, *elements: int) -> int:
+        part = node.type.part
+        assert part
+        first, *rest = (x if part is f32 else self.typed("FConvert", part, x) for x in elements)
+        matrix = self.typed("CompositeConstruct", node.type, first)
+        for i, x in enumerate(rest, 1):
+            matrix = self.typed("CompositeInsert", node.type, x, matrix, i)
+        return matrix
+
     def on_store_matrix(self, node: ir.Node, matrix: int, start: int, stride: int) -> None:
         array, by_column = node.detail
         pointer, layout = self.item(array, array.type, (start,)), self.module.constant(int(by_column))

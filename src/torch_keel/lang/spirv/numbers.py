@@ -18,6 +18,7 @@ OPCODES = {
     "Label": 248, "Branch": 249, "BranchConditional": 250, "Return": 253, "GroupNonUniformShuffle": 345,
     "GroupNonUniformShuffleXor": 346, "TypeCooperativeMatrixKHR": 4456, "CooperativeMatrixLoadKHR": 4457,
     "CooperativeMatrixStoreKHR": 4458, "CooperativeMatrixMulAddKHR": 4459, "AtomicFAddEXT": 6035,
+    "CompositeInsert": 82,
 }  # fmt: skip
 
 EXTENDED = {

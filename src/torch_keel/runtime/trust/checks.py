@@ -77,17 +77,57 @@ def multiply(out: Buffer, operands: Buffer, *, element: k.Element, side: int) ->
         out[i] = k.bitcast(sums[i], k.u32)
 
 
+def _as_words(numbers: np.ndarray, element: k.Element) -> list[int]:
+    halves = numbers.astype(np.float16) if element is k.float16 else (numbers.view(np.uint32) >> 16).astype(np.uint16)
+    return halves.view(np.uint32).ravel().tolist()
+
+
 def check_matrices(bench: Bench, element: k.Element) -> str | None:
     """Products of small integers, which are exact."""
     rows, columns, depth = bench.target.matrix_shapes[0]
     middle = max(rows, columns, depth, 8)
     numbers = np.random.default_rng(0).integers(-8, 9, (_SUBGROUPS, 2 * middle, 2 * middle)).astype(np.float32)
-    halves = numbers.astype(np.float16) if element is k.float16 else (numbers.view(np.uint32) >> 16).astype(np.uint16)
-    size, given = _SUBGROUPS * bench.target.subgroup_size, halves.view(np.uint32).ravel().tolist()
+    size, given = _SUBGROUPS * bench.target.subgroup_size, _as_words(numbers, element)
     got = bench.prepare(multiply, size, given, element=element, side=2 * middle)(1).words
     both_ways = numbers + numbers.swapaxes(1, 2)
     left, right = both_ways[:, :rows, :depth], both_ways[:, middle : middle + depth, middle : middle + columns]
     return _differences(got.view(np.float32), left @ right)
+
+
+def multiply_in_place(out: Buffer, given: Buffer, *, element: k.Element, counts: tuple[int, int]) -> None:
+    """Lanes bring their elements of a left operand and of the sums, and take away those of the result."""
+    shape, me, (lefts, sums) = k.current_target().matrix_shapes[0], k.local_id(), counts
+    halves = k.shared(k.u32, shape[2] * shape[1] // 2, 4)
+    with k.loop(me, halves.length, k.group_size()) as i:
+        halves[i] = given[i]
+    k.barrier()
+    mine = [k.bitcast(given[halves.length + me * (lefts + sums) + i], k.f32) for i in range(lefts + sums)]
+    left, total = k.matrix_of(k.LEFT, shape, element, mine[:lefts]), k.matrix_of(k.SUM, shape, k.float32, mine[lefts:])
+    right = k.load_matrix(k.RIGHT, shape, element, halves, 0, shape[1] // 2, False)
+    for j, x in enumerate(k.elements_of(k.multiply_matrices(left, right, total), sums)):
+        out[me * sums + j] = k.bitcast(x, k.u32)
+
+
+def check_elements(bench: Bench) -> str | None:
+    """Lanes hold the elements that the table of drivers says."""
+    target, random = bench.target, np.random.default_rng(0)
+    (rows, columns, depth), lanes, layout = target.matrix_shapes[0], target.subgroup_size, target.matrix_layout
+    assert layout
+
+    def by_lane(matrix: np.ndarray) -> np.ndarray:
+        down, seat = np.divmod(np.arange(lanes), layout.across)
+        places = layout.places(len(matrix), len(matrix[0]), lanes)
+        return np.stack([matrix[down + top, seat * layout.run + left] for top, left in places], 1)
+
+    shapes = (rows, depth), (depth, columns), (rows, columns)
+    left, right, total = (random.integers(-8, 9, shape).astype(np.float32) for shape in shapes)
+    lefts, sums = by_lane(left), by_lane(total)
+    for element in (k.float16, k.bfloat16)[: 1 + ("bfloat16_matrices" in target.features)]:
+        given = [*_as_words(right, element), *np.hstack([lefts, sums]).view(np.uint32).ravel()]
+        run = bench.prepare(multiply_in_place, lanes, given, element=element, counts=(len(lefts[0]), len(sums[0])))
+        if problem := _differences(run(1).words.view(np.float32), by_lane(left @ right + total)):
+            return problem
+    return None
 
 
 def spin(out: Buffer, seeds: Buffer) -> None:
@@ -115,5 +155,6 @@ CHECKS: dict[str, Callable[[Bench], str | None]] = {
     "subgroups": check_subgroups,
     "matrices": functools.partial(check_matrices, element=k.float16),
     "bfloat16_matrices": functools.partial(check_matrices, element=k.bfloat16),
+    "matrix_elements": check_elements,
     "timestamps": check_clock,
 }
