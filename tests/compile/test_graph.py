@@ -228,6 +228,13 @@ def test_an_optimizer_step_is_one_launch_for_each_parameter(make):
     assert len(launches(step)) == 2 + counts
 
 
+@pytest.mark.parametrize("layers", [6, 7])
+def test_a_chain_of_any_length_is_one_plan(notes, layers):
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(layers))).to("keel").requires_grad_(False)
+    same_as_eager(model, torch.randn(16, 16))
+    assert notes("in 1 plans") == notes("plans") == 1
+
+
 def test_peak_memory_is_no_higher_than_in_eager_mode():
     sizes = [16, 64, 32, 128, 16, 64, 16]
     layers = [layer for pair in zip(sizes, sizes[1:]) for layer in (nn.Linear(*pair), nn.Softmax(1))]

@@ -31,7 +31,8 @@ def failures(adapter, backend=VULKAN, **options):
 def only(feature, adapter):
     if feature not in adapter.features:
         pytest.skip(f"this device has no {feature}")
-    return adapter.without(set(checks.CHECKS) - {feature, *["subgroups"] * (feature == "matrices")}, "a test")
+    needed = {"matrices": ["subgroups"], "matrix_elements": ["subgroups", "matrices"]}.get(feature, [])
+    return adapter.without(set(checks.CHECKS) - {feature, *needed}, "a test")
 
 
 UNOPENED = VULKAN._replace(open=lambda *_: pytest.fail("the device was opened"))
@@ -53,12 +54,17 @@ def load_another_tile(emitter, node, start, stride, load=_Emitter.on_load_matrix
     return load(emitter, node, emitter.module.constant(0), stride)
 
 
+def hold_in_another_order(emitter, node, *elements, make=_Emitter.on_matrix_of):
+    return make(emitter, node, *reversed(elements))
+
+
 @pytest.mark.parametrize(
     ("feature", "method", "fault"),
     [
         ("half_conversion", "on_unpack_half", flush),
         ("subgroups", "on_shuffle_xor", lambda emitter, node, x, mask: x),
         ("matrices", "on_load_matrix", load_another_tile),
+        ("matrix_elements", "on_matrix_of", hold_in_another_order),
     ],
 )
 def test_wrong_answers_are_found_and_remembered(adapter, monkeypatch, feature, method, fault):

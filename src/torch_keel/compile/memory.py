@@ -61,9 +61,12 @@ class Lives:
 
 
 def _lay_out(lives: Lives, jobs: range, largest: int, linger: int = 0) -> Layout:
-    """The largest buffers first, each in the first gap: in a result that is not yet written, or else in an arena."""
+    """The largest buffers first, each in the first gap: in a result that is not yet written, or else in an arena.
+
+    Among equals the latest goes first, so that a chain of any length takes turns between its result and one arena.
+    """
     sizes, first, last = lives.sizes, lives.first, lives.last
-    born = sorted((slot for position in jobs for slot in lives.born[position]), key=lambda slot: -sizes[slot])
+    born = sorted((slot for at in reversed(jobs) for slot in lives.born[at]), key=lambda slot: -sizes[slot])
     results = [slot for slot in born if last[slot] >= jobs.stop]
     allocations, places = [sizes[slot] for slot in results], {slot: (i, 0) for i, slot in enumerate(results)}
     tenants = [[(0, sizes[slot], first[slot], jobs.stop)] for slot in results]

@@ -27,7 +27,7 @@ class MatrixLayout(NamedTuple):
     """Which elements of a cooperative matrix each lane has. It is the same for sums and for left operands.
 
     A subgroup covers a patch: `across` neighbouring lanes lie along a row, each with `run` neighbouring elements.
-    A lane's elements are its run in each patch of the matrix, first down and then across.
+    A lane's elements are its run in each patch of the matrix, first across and then down.
     """
 
     across: int
@@ -35,8 +35,8 @@ class MatrixLayout(NamedTuple):
 
     def places(self, rows: int, columns: int, lanes: int) -> list[tuple[int, int]]:
         """The row and the column of each of the first lane's elements."""
-        patches = itertools.product(range(0, columns, self.across * self.run), range(0, rows, lanes // self.across))
-        return [(top, left + i) for left, top in patches for i in range(self.run)]
+        patches = itertools.product(range(0, rows, lanes // self.across), range(0, columns, self.across * self.run))
+        return [(top, left + i) for top, left in patches for i in range(self.run)]
 
 
 @dataclass(frozen=True)

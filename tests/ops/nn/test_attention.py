@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention as attend
 from harness import same_as_cpu, to_keel
 from torch_keel import lang as k
 from torch_keel.bridge.cache import forget_plans
-from torch_keel.kernels.attention import Attention, composed, launches, tiles
+from torch_keel.kernels.attention import Attention, composed, launches, tensor_cores, tiles
+from torch_keel.kernels.gemm.tiles import uses_tensor_cores
 from torch_keel.plans.plan import Plan
 from torch_keel.runtime import devices
 
@@ -71,6 +73,19 @@ def test_special_scores():
 def test_causal_grouped_heads_take_one_launch_and_two(launched, queries, keys):
     same_as_formula(*operands(6, queries, keys), is_causal=True, enable_gqa=True)
     assert launched == ["attend", "query_gradient", "key_gradients"]
+
+
+@pytest.mark.parametrize("engine", [tensor_cores.InPlace, tensor_cores.ThroughScratch])
+def test_each_engine_on_tensor_cores(monkeypatch, engine):
+    target = devices.get(0).limits.target
+    if not uses_tensor_cores(target, k.float16) or (engine is tensor_cores.InPlace and not target.matrix_layout):
+        pytest.skip("this device does not take that engine")
+    offered = tiles._on_tensor_cores(target if engine is tensor_cores.InPlace else replace(target, matrix_layout=None))
+    assert {tile.engine for tile in offered} == {engine}
+    monkeypatch.setattr(tiles, "_on_tensor_cores", lambda _: offered)
+    forget_plans()
+    same_as_formula(*operands(4, 41, 72, (16, 12), torch.float16), is_causal=True, enable_gqa=True)
+    forget_plans()
 
 
 def test_bfloat16_with_padding():

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from harness import same_as_cpu
+from torch_keel.bridge.cache import forget_plans
+from torch_keel.kernels.general import reduce
 
 INF, NAN = math.inf, math.nan
 
@@ -94,3 +96,14 @@ def test_errors_are_the_cpus(kind, call):
     for device in ("cpu", "keel"):
         with pytest.raises(kind):
             call(torch.ones(2, 3, device=device))
+
+
+@pytest.mark.parametrize("length", [520, 523])
+def test_long_columns_are_reduced_several_abreast(monkeypatch, length):
+    """Under the limits of a GPU. A column far from zero would lose its variance to a careless formula."""
+    monkeypatch.setattr(reduce, "_LONG_COLUMN", 2)
+    forget_plans()
+    x = torch.randn(length, 3, 12) + 100
+    x[7, 0, 1], x[:, 1, 2] = NAN, 3.3
+    same_as_cpu(lambda x: (x.sum(0), *x[:, :, 4:].max(0), *torch.var_mean(x, 0)), x)
+    forget_plans()

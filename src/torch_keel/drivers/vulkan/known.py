@@ -109,8 +109,8 @@ FACTS = (
     ),
     Fact(
         lambda it: it.driver == _NVIDIA_OWN,
-        "lanes hold the elements of a matrix as its mma instructions do",
-        "the PTX manual on fragments for mma.m16n8k16; the check of matrix elements",
+        "four lanes lie along each row of a matrix, with two neighbouring elements each",
+        "the check of matrix elements, on an H200 with driver 580",
         matrix_layout=MatrixLayout(across=4, run=2),
     ),
     # Others

@@ -43,8 +43,9 @@ _ON_TENSOR_CORES = {
     Tile(64, 128, 32, 32, 64, 2): 0.7,
     Tile(128, 64, 32, 64, 32, 2): 0.7,
     Tile(64, 64, 32, 32, 32, 2): 0.55,
-    Tile(32, 128, 32, 32, 32, 2): 0.45,
+    Tile(32, 128, 64, 32, 32): 0.48,
     Tile(128, 32, 32, 32, 32, 2): 0.45,
+    Tile(16, 64, 128, 16, 16): 0.3,  # for a few rows, where long runs of each weight's row suit the memory
     Tile(32, 32, 32, 16, 16, 2): 0.25,
 }
 # With few registers, more sums for a subgroup spill, and so do more elements for a lane to gather. These speeds are

@@ -21,6 +21,7 @@ from torch_keel.plans.plan import Plan, task
 from torch_keel.plans.view import View, merged
 
 _MOST_HELD = 32  # elements of each input, in one invocation
+_FILLING_ROWS = 4  # for each core
 
 
 class Stage(NamedTuple):
@@ -113,13 +114,17 @@ def normalize(
         elementwise(plan, final, outputs, known, cost=8)
 
 
-def _team(x: View, length: int, size: int, most: int) -> tuple[int, int, int] | None:
-    """The lanes for a row, the runs that each holds, and a run's width. A team also serves any shorter row."""
+def _team(x: View, length: int, size: int, most: int, usual: int) -> tuple[int, int, int] | None:
+    """The lanes for a row, the runs that each holds, and a run's width. A team also serves any shorter row.
+
+    Joining the lanes' results takes longer than loading a few elements, so each takes up to the `usual` number.
+    """
     with k.preference():
         is_strided, is_long = x.strides[-1] != 1, length >= 64
         if length > size * most or (is_strided and length > 16):
             return None
-        lanes = 1 if length <= 4 else 8 if length <= 16 else 32 if length <= 8 * most else size
+        lanes = 1 if length <= 4 else 8 if length <= 16 else 32 if length <= 32 * usual else size
+        lanes = 128 if lanes > 128 and length <= 128 * usual else lanes
         if is_strided and length > 4:
             lanes = 4  # neighbouring rows are what is near in memory
     width = 4 if is_long and x.width(-1, 4) == 4 else 1
@@ -152,7 +157,13 @@ def in_one_launch(
     views = [view.restride(outer + inner, a + b) for view, a, b in zip(views, outer_strides, inner_strides)]
     rows, length = math.prod(outer), math.prod(inner)
     most = _MOST_HELD // 4 if plan.target.emulated or stages[0].reducer.type.bits > 32 else _MOST_HELD
-    if (team := _team(views[0], length, size, most)) is None:
+    strides = iter(zip(outer_strides, inner_strides))
+    varies = [tuple(map(any, next(strides))) if isinstance(x, View) else (False, False) for x in inputs]
+    common = tuple(rows > 1 and along and not across for across, along in varies)
+    with k.preference():
+        are_many = rows >= _FILLING_ROWS * plan.target.parallel
+    usual = most // max(1, sum(map(all, varies))) if are_many else most // 4
+    if (team := _team(views[0], length, size, most, usual)) is None:
         return False
     lanes, runs, width = team
 
@@ -169,11 +180,10 @@ def in_one_launch(
         for stage in stages
     ]
     arguments = (list(walked), read, traced, rows, length, divisors(outer), divisors(inner))
-    by_input = iter(outer_strides)
     options: dict[str, Any] = {
         "final": final,
         "team": (lanes, runs, width),
-        "common": tuple(isinstance(x, View) and rows > 1 and not any(next(by_input)) for x in inputs),
+        "common": common,
         "cost": 8 * (runs * width + 4) * len(stages),
     }
     plan.launch(rows_in_registers, ceil_div(rows, size // lanes), size, *arguments, **options)
