@@ -79,7 +79,7 @@ class Commands(Recorder, Protocol):
         """Takes a `Reusable` of the same driver. Afterwards no pipeline is bound."""
 
     def stamp(self, slot: int) -> None:
-        """Notes the time at which everything recorded so far has ended."""
+        """Notes the time at which everything recorded so far has ended. Slots are taken in order, from 0."""
 
     def submit(self) -> None: ...
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from torch_keel.lang import types
 from torch_keel.lang.arrays import Array, shared
 from torch_keel.lang.control import barrier, group_size, local_id, when
-from torch_keel.lang.scalars import bitcast, cast
+from torch_keel.lang.scalars import bitcast, cast, fma
 from torch_keel.lang.target import KernelError
 from torch_keel.lang.trace import current
 from torch_keel.lang.types import bf16, f16, f32, u32, u64
@@ -119,7 +119,14 @@ def elements_of(sums: Value, count: int) -> list[Value]:
 
 def matrix_of(role: int, shape: tuple[int, int, int], element: types.Element, elements: Values) -> Value:
     """The reverse of `elements_of`, for sums or for a left operand."""
-    return pure("matrix_of", _matrix_type(role, shape, _PARTS[element]), *(cast(x, f32) for x in elements))
+    values = [_nearest_bfloat16(x) if element is types.bfloat16 else cast(x, f32) for x in elements]
+    return pure("matrix_of", _matrix_type(role, shape, _PARTS[element]), *values)
+
+
+def _nearest_bfloat16(x: Value) -> Value:
+    """A driver's own conversion may cut the low bits off. Half of the last place is added as a float, to keep NaN."""
+    raised = fma(bitcast(bitcast(x, u32) & 0xFF800000, f32), 2.0**-8, x)
+    return bitcast(bitcast(raised, u32) & 0xFFFF0000, f32)
 
 
 def _items(array: Array, start: Size, stride: int) -> tuple[Value, Value]:

@@ -13,6 +13,7 @@ from torch_keel.drivers.vulkan.api import ffi
 _COMPUTE, _TRANSFER, _BOTTOM, _HOST = 0x800, 0x1000, 0x2000, 0x4000
 _SHADER_READ, _SHADER_WRITE, _TRANSFER_READ, _TRANSFER_WRITE, _HOST_READ = 0x20, 0x40, 0x800, 0x1000, 0x2000
 _WRITES = _SHADER_WRITE | _TRANSFER_WRITE
+_RESET_TOGETHER = 32  # timestamps. A reset between two of them would add more than a small launch takes
 _REGION = struct.Struct("QQQ")
 
 
@@ -75,7 +76,7 @@ class Commands(Recorder):
 
     def __init__(self, device: Any, queue: Any, family: int, layout: Any, stamps: int) -> None:
         super().__init__(device, family, layout, level=0)
-        self._queue, self._fence, self._queries = queue, ffi.NULL, ffi.NULL
+        self._queue, self._fence, self._queries, self._slots = queue, ffi.NULL, ffi.NULL, stamps
         try:
             self._fence = api.create("Fence", device, api.new("FenceCreateInfo"))
             if stamps:
@@ -130,7 +131,8 @@ class Commands(Recorder):
         self._fill(self._handle, target, ctypes.c_uint64(at), ctypes.c_uint64(size), ctypes.c_uint32(word))
 
     def stamp(self, slot: int) -> None:
-        self._reset_queries(self._handle, self._query_pool, slot, 1)
+        if slot % _RESET_TOGETHER == 0:
+            self._reset_queries(self._handle, self._query_pool, slot, min(_RESET_TOGETHER, self._slots - slot))
         self._stamp(self._handle, _BOTTOM, self._query_pool, slot)
 
     def submit(self) -> None:

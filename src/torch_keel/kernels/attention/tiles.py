@@ -23,8 +23,9 @@ _IN_REGISTERS = [
 _EMULATED = [Tile(Registers, 64, 32, 16, 4, 16), Tile(Registers, 64, 16, 32, 8, 16)]
 # The rows of a subgroup as a multiple of the fewest, columns, and whether to fetch ahead.
 _THROUGH_SCRATCH = [(1, 64, True), (2, 32, True), (1, 64, False), (1, 32, True), (1, 32, False), (1, 16, False)]
-_IN_PLACE = [(2, 64, True), (2, 32, True), *_THROUGH_SCRATCH[:1], *_THROUGH_SCRATCH[2:]]
 _SUBGROUPS = 4
+# Subgroups, columns, and whether to fetch ahead. Larger tiles are no quicker, and take seconds to compile.
+_IN_PLACE = [(8, 32, True), (4, 32, True), (8, 64, True), (4, 32, False), (4, 16, False)]
 _FEW_ROWS = 8
 _EMULATED_REGISTERS = 256  # it has no limit, but compiling takes long
 _MATRIX_COPIES = 16  # registers that the compilers of devices with few were found to take beyond the engine's count
@@ -42,10 +43,7 @@ def _for_few_rows(target: k.Target, job: Job, rows: int) -> list[Tile]:
 def _on_tensor_cores(target: k.Target) -> list[Tile]:
     lanes, (tall, wide, deep) = target.subgroup_size, target.matrix_shapes[0]
     if target.matrix_layout:
-        return [
-            Tile(InPlace, _SUBGROUPS * lanes, _SUBGROUPS * tall * times, columns, ahead=ahead)
-            for times, columns, ahead in _IN_PLACE
-        ]
+        return [Tile(InPlace, count * lanes, count * tall, columns, ahead=ahead) for count, columns, ahead in _IN_PLACE]
     height = max(tall, lanes // 4)  # a lane takes 8 to 32 scores, in runs of 8 from strips of 32 columns
     return [
         Tile(ThroughScratch, _SUBGROUPS * lanes, _SUBGROUPS * height * times, columns, ahead=ahead)

@@ -21,6 +21,7 @@ from torch_keel.plans.plan import Plan, task
 from torch_keel.plans.view import View, merged
 
 _MOST_HELD = 32  # elements of each input, in one invocation
+_USUAL_RUNS = 8  # each takes registers for its place too
 _FILLING_ROWS = 4  # for each core
 
 
@@ -123,12 +124,13 @@ def _team(x: View, length: int, size: int, most: int, usual: int) -> tuple[int, 
         is_strided, is_long = x.strides[-1] != 1, length >= 64
         if length > size * most or (is_strided and length > 16):
             return None
+    width = 4 if is_long and x.width(-1, 4) == 4 else 1
+    with k.preference():
+        usual = min(usual, _USUAL_RUNS * width)
         lanes = 1 if length <= 4 else 8 if length <= 16 else 32 if length <= 32 * usual else size
         lanes = 128 if lanes > 128 and length <= 128 * usual else lanes
         if is_strided and length > 4:
             lanes = 4  # neighbouring rows are what is near in memory
-    width = 4 if is_long and x.width(-1, 4) == 4 else 1
-    with k.preference():
         needed = ceil_div(length, lanes * width)
         runs = k.preferred(power_of_two(needed))
         runs = 3 * runs // 4 if needed > 2 and 4 * needed <= 3 * runs else runs

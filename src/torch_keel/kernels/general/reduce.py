@@ -31,6 +31,7 @@ _MOST_UNROLLED = 27
 _MOST_STATES = 9  # values in a state; a larger one already keeps enough loads in flight
 _ABREAST = 4  # rows in one invocation, where they and not their items are neighbours in memory
 _LONG_COLUMN = 256
+_SMALL_JOB = 4096  # loads for each core
 _LEAST_STEPS = 8  # before a row is split to fill the device
 
 # A source's `row` gives a function from a position in that row to the states of `width` items. A sink's `put` takes
@@ -199,7 +200,9 @@ def _launch(
         elif runs <= 32 or teams >= target.parallel * 1024:
             lanes = 1
         else:
-            lanes = size // k.preferred(min(32, power_of_two(max(teams, 4))))
+            # A small job is bound by its longest chain of loads, so it takes more lanes for fewer rows.
+            together = 8 if teams * runs <= _SMALL_JOB * target.parallel else 32
+            lanes = size // k.preferred(min(together, power_of_two(max(teams, 4))))
         is_busy = target.emulated or len(reducer.state) > _MOST_STATES  # then unrolling the loop would gain nothing
         unroll = 1 if is_busy or runs < 4 * lanes else 4 if width == 1 else 2
     blocks = ceil_div(teams, size // lanes)
