@@ -119,13 +119,16 @@ def shards_like_one_cpu_process():
 if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # older versions cannot resize a Keel storage
     shards_like_one_cpu_process()
 
-# A rank that dies is an error for the other, whether it waits at once or later.
+# A rank that dies is an error for the other, whether it waits at once or later. Under Wine, gloo sees it only when
+# the group's time is up, for CPU tensors too.
+dist.barrier()
+group = dist.new_group(timeout=timedelta(seconds=15))
 dist.barrier()
 if rank == 1:
     os._exit(0)
 x = torch.ones(3).to("keel")
 with pytest.raises(RuntimeError):
-    dist.all_reduce(x)
+    dist.all_reduce(x, group=group)
 with pytest.raises(RuntimeError):
-    dist.all_reduce(x, async_op=True).get_future().wait()
+    dist.all_reduce(x, group=group, async_op=True).get_future().wait()
 assert x.tolist() == [1, 1, 1]

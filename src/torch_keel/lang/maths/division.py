@@ -85,7 +85,8 @@ def fmod(a: Value, b: Number) -> Value:
         k.break_if(gap.value == 0)
     result = floats.scaled(k.cast(k.cast(rest.value, top.type), a.type), exponent - bias(a) - places)
     undefined = ~isfinite(a) | k.isnan(b) | floats.is_zero(b)
-    return cases(undefined, NAN, top < bottom, a, k.copysign(result, a))
+    # The sign comes last: LLVM 19 miscompiles a choice between a and its sign's copy, for Mesa's driver on AVX-512.
+    return k.where(undefined, NAN, k.copysign(k.where(top < bottom, a, result), a))
 
 
 def _wraps(rest: Value, b: Number) -> Value:
