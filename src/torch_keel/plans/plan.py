@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from torch_keel.drivers.limits import Limits
 from torch_keel.lang.arguments import flatten, needs_wide
 from torch_keel.lang.kernel import Kernel
-from torch_keel.lang.symbols import peek, pinned
+from torch_keel.lang.symbols import peek, pinned, preference, through
 from torch_keel.lang.target import Lowering
 from torch_keel.lang.types import Element
 from torch_keel.plans.programs import Programs, Variant
@@ -112,10 +112,11 @@ class Plan:
         if self._advisor and view.span > _WORTH_ASKING:
             self._advisor.require_room(self.name, peek(view.span))
         if self._temporary is not None and self._spare:
-            view.slot = min(self._spare, key=lambda each: abs(self.allocations[each - self.operands] - view.span))
+            with preference():
+                view.slot = min(self._spare, key=lambda each: abs(self.allocations[each - self.operands] - view.span))
             self._spare.remove(view.slot)
             at = view.slot - self.operands
-            self.allocations[at] = max(self.allocations[at], view.span)
+            self.allocations[at] = through(max, self.allocations[at], view.span)
         else:
             self.allocations.append(view.span)
             self.scratch.append(slot)

@@ -84,7 +84,8 @@ def _launch(
     batch, rows, columns, depth = sizes
     with k.preference():
         is_split = depth > tiles.chunk_of(tile, depth, parts)
-    chunk, size = tiles.chunk_of(tile, depth, parts if is_split else 1), tile.size(plan.target)
+    parts = k.through(max, 2, parts) if is_split else 1  # so that the plan also serves sizes that would take one part
+    chunk, size = tiles.chunk_of(tile, depth, parts), tile.size(plan.target)
     k.note(is_split or depth <= tiles.deepest(plan.target))
     splits = k.through(max, 1, ceil_div(depth, chunk)) if is_split else 1
     count = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
