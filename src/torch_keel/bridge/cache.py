@@ -22,6 +22,7 @@ from torch_keel.runtime.device import Device
 from torch_keel.runtime.launch.routine import Routine
 
 _MOST_FROM_TEMPLATES = 256  # of one op's entries. Such an entry is quickly made again
+_MOST_SIGHTINGS = 2 * _MOST_FROM_TEMPLATES
 
 _caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 _retention = Retention()
@@ -36,6 +37,7 @@ class Cache:
         self._again = again
         self._families: dict[Key, Family] = {}
         self._cheap: list[Key] = []  # the keys of entries that came from templates, oldest first
+        self._sightings: set[int] = set()  # the hashes of recent keys that templates served
         _caches.add(self)
 
     def from_template(self, key: Key, kin: Key) -> Entry | None:
@@ -45,14 +47,24 @@ class Cache:
             return None
         template, sizes = found
         entry: Entry = template.finish, sizes
+        is_new = self._is_new(key)
         if not template.has_run():
-            entry = self._once_compiled(key, family, template.routine, entry)
-        return self._keep_cheap(key, entry)
+            return self._keep_cheap(key, self._once_compiled(key, family, template.routine, entry))
+        # Many keys never come again. Kept, they would grow old, and bring on the garbage collector's full passes.
+        return entry if is_new else self._keep_cheap(key, entry)
+
+    def _is_new(self, key: Key) -> bool:
+        if (sighting := hash(key)) in self._sightings:
+            return False
+        if len(self._sightings) >= _MOST_SIGHTINGS:
+            self._sightings.clear()
+        self._sightings.add(sighting)
+        _allowance.note_new_sizes()
+        return True
 
     def _keep_cheap(self, key: Key, entry: Entry) -> Entry:
         if len(self._cheap) >= _MOST_FROM_TEMPLATES:
             self._drop_cheap(_MOST_FROM_TEMPLATES // 8)
-        _allowance.note_new_sizes()
         self._cheap.append(key)
         self.entries[key] = entry
         return entry
@@ -71,6 +83,7 @@ class Cache:
         within = math.inf if _allowance.is_ragged else 2  # or one layer of a model would be left with another's kernels
         near = family.nearly(key, within=within) if family and _may_substitute(request.device) else None
         if near and not _allowance.permits(key):
+            _allowance.note_new_sizes()
             return self._keep_cheap(key, (partial(self._until_there_is_time, key, near), ()))
         started = time.monotonic()
         # In the shelter the garbage collector waits, and so never walks the many objects that planning uses and drops.
@@ -116,7 +129,7 @@ class Cache:
         return finish, ()
 
     def clear(self) -> None:
-        for table in (self.entries, self._families, self._cheap):
+        for table in (self.entries, self._families, self._cheap, self._sightings):
             table.clear()
 
 
