@@ -42,7 +42,7 @@ if [ ! -d "$packages/torch" ]; then
     rm -rf "$python/lib"  # Linux's installer makes it, and to Windows it has the same name as Lib
     # pip reads PyTorch's requirements as if for Linux, and would ask for CUDA. So they are listed here.
     fetch filelock typing-extensions sympy networkx jinja2 fsspec setuptools colorama numpy mpmath vulkan cffi \
-        platformdirs psutil tqdm pytest pytest-xdist hypothesis expecttest safetensors scikit-learn
+        platformdirs psutil tqdm pytest pytest-xdist hypothesis expecttest mypy safetensors scikit-learn
     fetch --no-deps torch==2.13.0
 fi
 if [ "${KEEL_DRIVER:-}" = webgpu ] && [ ! -d "$packages/wgpu" ]; then

@@ -6,7 +6,6 @@ import json
 import os
 import random
 import sys
-import traceback
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -16,8 +15,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import torch
 
-import torch_keel  # noqa: F401
-from tools.sweep import exceptions, modes, report, samples, workers
+from tools.sweep import cases, exceptions, modes, report, samples, workers
 
 DTYPES = ("float32", "float16", "int64", "bool", "bfloat16", "complex64", "float64")
 
@@ -67,29 +65,10 @@ def _jobs(options):
     for name, dtype in pairs[part - 1 :: parts]:
         main = dtype == options.dtypes[0]
         suited = [mode for mode in options.modes if modes.applies(mode, samples.entries()[name])]
-        cases = [(name, dtype, mode) for mode in suited if main or mode != "errors"]
-        first.append([case for case in cases if main or case[2] == "forward"])
-        later.append([case for case in cases if case not in first[-1]])
+        mine = [(name, dtype, mode) for mode in suited if main or mode != "errors"]
+        first.append([case for case in mine if main or case[2] == "forward"])
+        later.append([case for case in mine if case not in first[-1]])
     return first + later
-
-
-def _check(options, *case):
-    if options.checked:
-        _use_checked_lowering()
-    try:
-        return modes.check(*case, options.samples, options.seed, options.verbose)
-    except Exception:
-        return "error", f"making samples: {traceback.format_exc().splitlines()[-1]}"
-
-
-@functools.cache
-def _use_checked_lowering():
-    from dataclasses import replace
-
-    from torch_keel.drivers import limits
-    from torch_keel.runtime import devices
-
-    devices.configure = lambda adapter: (adapter, replace(limits.limits_of(adapter), checked=True))
 
 
 def main():
@@ -104,7 +83,7 @@ def main():
     wanted = {case for job in jobs for case in job}
     done = {case for case, row in rows.items() if not options.retry or row["status"] in ("ok", "skipped")}
     jobs = [left for job in jobs if (left := [case for case in job if case not in done])]
-    check = functools.partial(_check, options)
+    check = functools.partial(cases.check, options)
     with open(options.results or os.devnull, "w", buffering=1) as file:
         file.writelines(json.dumps(row) + "\n" for row in rows.values())
         for case, status, detail, spent in workers.run(check, jobs, options.workers, options.seconds, options.patience):
