@@ -11,6 +11,7 @@ from torch_keel.kernels.general.elementwise import generate
 from torch_keel.kernels.nn import spreading
 from torch_keel.kernels.nn.grid_sampling import Sampler, image_gradient
 from torch_keel.plans.view import View
+from torch_keel.runtime.tuning.tuner import Tuner
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -145,7 +146,10 @@ def test_a_few_points_are_spread_over_more_pixels_than_32_bits_can_number():
 
     def last_pixel(plan, grid, grad):
         launches = []
-        with mock.patch.object(spreading, "generate", lambda *args, **kwargs: launches.append(args)):
+        with (
+            mock.patch.object(spreading, "generate", lambda *args, **kwargs: launches.append(args)),
+            mock.patch.object(Tuner, "require_room"),  # the machine need not have that much free
+        ):
             images = View(0, k.float32, (1, 1, side, side), (0, 0, 0, 0))
             sampler = Sampler(Strided.of(grid), (side, side), "nearest", "zeros", True)
             image_gradient(plan.trial(), images, grad, sampler, repeatable=True)
