@@ -166,9 +166,8 @@ class _Pass(NamedTuple):
             cost, groups = tile.rows * streamed * depth / tile.size, math.prod(outer) * splits * count
             # Keys past the last query have nothing to do.
             varies = bool(visits) or (a.causal and self.owns_keys and end > 2 * a.scores[3])
-            if visits and issubclass(
-                tile.engine, TensorCores
-            ):  # its time cannot be learnt, so the cost alone sets its slices
+            # The time of a launch with visits cannot be learnt, so the cost alone sets its slices.
+            if visits and issubclass(tile.engine, TensorCores):
                 cost /= TENSOR_CORE_GAIN
             given = (scoring, share, *arguments(*map(Operand.of, written)))
             flops = 0 if visits else 2 * math.prod(outer) * (end - start) * group * self.seen(start, end) * depth
