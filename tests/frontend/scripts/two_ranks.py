@@ -122,7 +122,7 @@ if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # older versions cannot re
 # A rank that dies is an error for the other, whether it waits at once or later. Under Wine, gloo sees it only when
 # the group's time is up, for CPU tensors too.
 dist.barrier()
-group = dist.new_group(timeout=timedelta(seconds=15))
+group = dist.new_group(timeout=timedelta(seconds=15)) if sys.platform == "win32" else None
 dist.barrier()
 if rank == 1:
     os._exit(0)

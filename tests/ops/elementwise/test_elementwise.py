@@ -1,4 +1,5 @@
 import math
+import sys
 
 import pytest
 import torch
@@ -23,7 +24,8 @@ def test_special_values():
     unary = "neg abs reciprocal floor ceil trunc round frac sign angle isnan isinf isposinf signbit nan_to_num relu"
     same_as_cpu(each(f"{unary} sigmoid tanh logit logical_not"), torch.tensor(EDGES))
     # C leaves open the exponent of a number that is not finite, and Windows gives another than Linux.
-    same_as_cpu(lambda x: (x.frexp().mantissa, x.frexp().exponent * x.isfinite()), torch.tensor(EDGES))
+    same_as_cpu(lambda x: x.frexp().mantissa, torch.tensor(EDGES))
+    same_as_cpu(torch.frexp, torch.tensor([x for x in EDGES if math.isfinite(x) or sys.platform != "win32"]))
     binary = "add sub mul div floor_divide remainder fmod pow maximum minimum fmax fmin copysign nextafter heaviside"
     same_as_cpu(each(f"{binary} eq ne lt ge logaddexp logaddexp2 xlogy logical_xor"), *pairs(EDGES))
 
