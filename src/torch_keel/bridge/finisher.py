@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 from torch_keel.bridge.maker import Make
 from torch_keel.lang.symbols import Sized, resolved
 from torch_keel.plans.codegen import Source
-from torch_keel.runtime.calls import Run
 from torch_keel.runtime.device import Device
 from torch_keel.runtime.launch.routine import Routine
 from torch_keel.runtime.storage.storage import Storage
 
 Key = tuple[object, ...]
 # Takes a call's arguments, the operands' storages and offsets, the late numbers, and what depends on the sizes.
-Finisher = Callable[[Sequence[Any], dict[str, Any], Sequence[Storage], Sequence[int], Sequence[Any], Any], Any]
+Finisher = Callable[[Sequence[Any], dict[str, Any], tuple[Storage, ...], Sequence[int], Sequence[Any], Any], Any]
 Entry = tuple[Finisher, tuple[Any, ...]]  # with those values, for one key
 
 _MOST_WRITTEN_OUT = 16
@@ -48,7 +47,7 @@ def write_finisher(device: Device, routine: Routine, results: Any) -> Finisher:
             return found[rest[0]] if rest else found
         if isinstance(each, New):
             nbytes = resolved(routine.allocations[each.slot], sizes)
-            made[each.slot] = source.let(source.constant(Storage)(device.index, nbytes))
+            made[each.slot] = source.instance(Storage, device.index, nbytes)
             layout = resolved(each.layout, sizes) if type(each.layout) is Sized else source.constant(each.layout)
             return source.let(source.constant(each.make)(made[each.slot], layout))
         return type(each)(map(result, each)) if type(each) in (list, tuple) else resolved(each, sizes)
@@ -59,8 +58,8 @@ def write_finisher(device: Device, routine: Routine, results: Any) -> Finisher:
         late = tuple(source.let(source.constant(convert)(numbers[place])) for place, convert in routine.conversions)
     # The tensors come first. If an exception lands before the run is posted, they die and nothing is left over.
     tensors_made = result(results)
-    storages = source.name(f"(*storages, {source.text(tuple(made.values()))[1:]}") if made else operands
-    run = source.constant(tuple.__new__)(Run, (routine, storages, offsets, late, sizes, numbers))
+    storages = operands + tuple(made.values()) if made else operands
+    run = routine, storages, offsets, late, sizes, numbers
     nbytes = resolved(routine.nbytes, sizes)
     source.add("{}", source.constant(device.gate.post)(run, nbytes, source.constant(routine).seconds))
     source.add("return {}", tensors_made)

@@ -117,4 +117,4 @@ class _Operation:
                 if (op := registry.find(self._name)) is None:
                     raise
                 return registry.fallback(op, args, kwargs, str(error))
-        return entry[0](args, kwargs, storages, scan.offsets, scan.numbers, entry[1])
+        return entry[0](args, kwargs, tuple(storages), scan.offsets, scan.numbers, entry[1])

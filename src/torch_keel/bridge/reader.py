@@ -57,7 +57,7 @@ class _Writer:
     def __init__(
         self, examples: Sequence[Any], named: dict[str, Any], lookup: Lookup, other: Callable[..., Any]
     ) -> None:
-        self.source = source = Source()
+        self.source = source = Source(spells_out=True)
         args, kwargs = source.name("args"), source.name("kwargs")
         self._key, self._pointers, self._storages, self._numbers = [], [], [], []  # type: ignore[var-annotated]
         self._sizes: list[int] = []  # the places in the key that hold tuples of them
@@ -76,7 +76,7 @@ class _Writer:
                 source.add("{} = {}", storage, source.constant(leases.by_number)[leases.number_of(pointer)])
             key = source.let(tuple(self._key))
             like = [() if place in self._sizes else None for place in range(len(self._key))]
-            family = family_of([key[place] for place in range(len(like))], like, source.constant(len))
+            family = family_of([key[place] for place in range(len(like))], like, source.name("len"))
             source.add("{} = {} or {}", entry, get(key), find(key, family))
         source.add("except KeyError: {} = None", entry)  # a tensor is empty, or is not Keel's
         first, *others = self._storages or [None]

@@ -43,8 +43,22 @@ def index_of(device: torch.device | None) -> int:
     return devices.current() if device is None or device.index is None else device.index
 
 
+@functools.cache
+def _is_keel(device: torch.device) -> bool:
+    return device.type == NAME  # that makes a string, which takes longer than a look-up
+
+
 def is_ours(tensor: Tensor) -> bool:
-    return tensor.device.type == NAME
+    return _is_keel(tensor.device)
+
+
+def are_recorded(*given: Tensor | None) -> bool:
+    """Whether autograd follows an op on these."""
+    if torch.is_grad_enabled():
+        for x in given:
+            if x is not None and x.requires_grad:
+                return True
+    return False
 
 
 def are_plain(*given: Tensor | None) -> bool:

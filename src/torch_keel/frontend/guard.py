@@ -28,6 +28,8 @@ _NONE_PENDING = bytes(_Exception())
 _fetch = ctypes.PYFUNCTYPE(None)(("PyErr_Fetch", ctypes.pythonapi))
 _restore = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)(("PyErr_Restore", ctypes.pythonapi))
 
+_ANSWERED = {"type": 0, "exchangeDevice": 1, "getDevice": 2, "exchangeStream": 9}  # places in the guard's table
+
 _set_aside: defaultdict[bytes, int] = defaultdict(threading.get_ident)  # each fetched exception, and whose it is
 _answers: list[object] = []  # holds one from the look-up to the call
 
@@ -83,13 +85,14 @@ class _Hooks(torch._C._acc.PrivateUse1Hooks):
 
 
 def _answer_in_cpp(guard: _Guard) -> None:
-    """Spares every slice and every ``to`` a call into Python. Questions about streams still make one.
+    """Spares every slice, ``to`` and node of a backward pass some calls into Python. Asking for a stream makes one.
 
-    The guard's first three functions give the type, or the device of that type with index 0. Both come back in a
-    register as the type's number, except on Windows. PyTorch exports a function that gives that number.
+    These functions give the type, the device of that type with index 0, or a stream on that device which is only ever
+    handed back. Each comes in a register as the type's number, except on Windows. PyTorch exports a function that
+    gives that number.
     """
     number = cpp.exported("torch_cpu", "aoti_torch_device_type_privateuse1")
-    cpp.VirtualTable(cpp.address_of(guard)).override(dict.fromkeys(range(3), number))
+    cpp.VirtualTable(cpp.address_of(guard)).override(dict.fromkeys(_ANSWERED.values(), number))
 
 
 def install() -> None:

@@ -65,17 +65,22 @@ def _factory(text: str, title: str) -> Callable[..., Callable[..., Any]]:
 class Source:
     """A function that is being written. Its expressions are typed `Any`, so that they can be passed to the rules."""
 
-    def __init__(self) -> None:
+    def __init__(self, spells_out: bool = False) -> None:
+        """If it `spells_out` its integers, it is a little quicker, but shares its code with fewer functions."""
+        self._spells_out = spells_out
         self._lines: list[str] = []
         self._constants: list[object] = []
+        self._names: dict[int, Any] = {}  # by id, of the constants that are objects
         self._depth = self._variables = 0
 
     def name(self, text: str) -> Any:
         return Expression(self, text)
 
     def constant(self, value: object) -> Any:
-        self._constants.append(value)
-        return self.name(f"c{len(self._constants) - 1}")
+        if id(value) not in self._names or isinstance(value, int | float | bytes):  # these are the same by chance
+            self._names[id(value)] = self.name(f"c{len(self._constants)}")
+            self._constants.append(value)
+        return self._names[id(value)]
 
     def text(self, value: object) -> str:
         if isinstance(value, Expression):
@@ -84,7 +89,8 @@ class Source:
             return f"({''.join(f'{self.text(each)}, ' for each in value)})"
         if type(value) is list:
             return f"[{', '.join(map(self.text, value))}]"
-        return repr(value) if value is None else self.text(self.constant(value))
+        is_literal = value is None or (self._spells_out and type(value) is int)
+        return repr(value) if is_literal else self.text(self.constant(value))
 
     def add(self, line: str, *values: object) -> None:
         """Each `{}` in the line takes one of the values."""
@@ -99,6 +105,12 @@ class Source:
         variable = self.variable()
         self.add("{} = {}", variable, value)
         return variable
+
+    def instance(self, kind: type, *args: object) -> Any:
+        """A new object. Its `__init__` is written out, as a rule is."""
+        made = self.let(self.constant(object.__new__)(kind))
+        kind.__init__(made, *args)  # type: ignore[misc]
+        return made
 
     def unpack(self, values: object, count: int) -> list[Any]:
         variables = [self.variable() for _ in range(count)]

@@ -11,7 +11,7 @@ from collections import deque
 
 from torch_keel.drivers.errors import DriverError
 from torch_keel.runtime import shelter
-from torch_keel.runtime.calls import Call, Free, Run, Write, made_by, name_of, needed_by, written_by
+from torch_keel.runtime.calls import Call, Fields, Free, Run, Write, as_call, made_by, name_of, needed_by, written_by
 from torch_keel.runtime.connection import Connection
 from torch_keel.runtime.errors import Interruption, Refusal
 from torch_keel.runtime.recovery.supervisor import Supervisor
@@ -26,18 +26,22 @@ class Backlog:
 
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
-        self.calls: deque[Call | Lease] = deque()
+        self.calls: deque[Call | Fields | Lease] = deque()
 
     def work(self, wait: bool) -> bool:
         """Performs the calls that are here now. Unless it is to wait, it stops at one that is compiling: False."""
         left = len(self.calls)
         while left := self._hurry(left):
-            call = self.calls[0]
+            call = self._first()
             if isinstance(call, Run) and not self._is_ready(call, wait):
                 return False
             self._perform_first()
             left -= 1
         return True
+
+    def _first(self) -> Call | Lease:
+        first = self.calls[0]
+        return first if isinstance(first, Lease) else as_call(first)
 
     def _hurry(self, left: int) -> int:
         """Takes the calls that need no care, which are nearly all of a warm program's, up to the first that does."""
@@ -48,15 +52,16 @@ class Backlog:
         try:
             while left:
                 call = calls[0]
-                if type(call) is Lease:
+                if type(call) is tuple or type(call) is Run:
+                    routine = call[0]
+                    shortcut = routine.shortcut
+                    if not (shortcut and routine.generation == generation and shortcut(call)):
+                        break
+                    calls.popleft()
+                elif type(call) is Lease:
                     calls.popleft()
                     if storage := end(call):
                         free(storage)
-                elif type(call) is Run:
-                    routine = call.routine
-                    if not (routine.generation == generation and routine.shortcut and routine.shortcut(call)):
-                        break
-                    calls.popleft()
                 elif connection.perform_at_once(call):
                     calls.popleft()
                 else:
@@ -64,7 +69,7 @@ class Backlog:
                 left -= 1
         except DriverError as error:  # the call stays, and fails in its turn if its operands are lost
             assert not isinstance(call, Lease)
-            self._supervisor.lose(name_of(call), error)
+            self._supervisor.lose(name_of(as_call(call)), error)
         return left
 
     def start_compiling(self, run: Run) -> None:
@@ -81,7 +86,7 @@ class Backlog:
 
     def _perform_first(self) -> None:
         """The call stays in its place until it is over, so that `abandon` can find one that was cut short."""
-        call = self.calls[0]
+        call = self._first()
         if isinstance(call, Lease):
             self.calls.popleft()
             if (storage := leases.end(call)) is None:
@@ -104,7 +109,7 @@ class Backlog:
     def abandon(self, error: BaseException) -> None:
         """Gives the device up, with the call that may have been cut short."""
         cause = self._supervisor.abandon(error)
-        if self.calls and not isinstance(first := self.calls[0], Lease):
+        if self.calls and not isinstance(first := self._first(), Lease):
             self.calls.popleft()
             self._supervisor.spoil(written_by(first), cause)
 
@@ -113,7 +118,7 @@ class Backlog:
         calls, allocator = list(self.calls), connection.allocator
         dead = {leases.by_number.get(getattr(each, "number", 0)) for each in calls if isinstance(each, Lease)}
         dead |= {each.storage for each in calls if isinstance(each, Free)}
-        made = [storage for each in calls if not isinstance(each, Lease) for storage in made_by(each)]
+        made = [storage for each in calls if not isinstance(each, Lease) for storage in made_by(as_call(each))]
         taken = sum(each.nbytes for each in made if each not in dead)
         taken += sum(len(each.data) for each in calls if isinstance(each, Write))
         return (allocator.budget("device") - allocator.allocated) // 2 - taken

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_keel.runtime.launch.routine import Run
 from torch_keel.runtime.storage.storage import Storage
 
-__all__ = ["Call", "Free", "Place", "Resize", "Run", "Write", "made_by", "name_of", "needed_by", "written_by"]
+__all__ = ["Run"]
 
 
 class Place(NamedTuple):
@@ -39,8 +39,13 @@ class Resize(NamedTuple):
 
 
 Call = Run | Place | Free | Write | Resize
+Fields = tuple[Any, ...]  # a Run's, in a plain tuple, which is made and freed several times as fast
 
 _NAMES = {Place: "empty", Free: "free", Write: "copy_", Resize: "resize_"}
+
+
+def as_call(call: Call | Fields) -> Call:
+    return tuple.__new__(Run, call) if type(call) is tuple else call  # type: ignore[return-value]
 
 
 def name_of(call: Call) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from torch_keel.runtime import shelter
 from torch_keel.runtime.backlog import Backlog
-from torch_keel.runtime.calls import Call, Run
+from torch_keel.runtime.calls import Call, Fields, Run, as_call
 from torch_keel.runtime.errors import Interruption, Refusal, harmless
 from torch_keel.runtime.recovery.supervisor import Supervisor
 from torch_keel.warn import warn
@@ -30,19 +30,20 @@ class Gate:
         self._is_busy = False
         self._captures: dict[int, Capture] = {}  # by thread
         self._is_careful = True  # no call may join the backlog unseen
-        # What the backlog may still take: bytes that are sure to be had, and seconds of work before it is performed.
-        self._room, self._seconds, self._seconds_a_call = 0, 0.0, 0.0
+        # What the backlog may still take: bytes that are sure to be had; and before it is performed, seconds and calls.
+        self._room, self._seconds, self._calls = 0, 0.0, 0
 
-    def post(self, call: Call, nbytes: int, seconds: float) -> None:
+    def post(self, call: Call | Fields, nbytes: int, seconds: float) -> None:
         """Accepts a call that takes so much memory and time. If it might be refused, it is performed at once."""
         self._room -= nbytes
         if self._room < 0 or self._is_careful:
-            return self._enter(self._admit, call, nbytes)
+            return self._enter(self._admit, as_call(call), nbytes)
         self.append(call)
-        self._seconds -= seconds + self._seconds_a_call
-        if self._seconds < 0:
+        self._seconds -= seconds
+        self._calls -= 1
+        if self._seconds < 0.0 or self._calls <= 0:
             try:
-                self._enter(self._advance, call)
+                self._enter(self._advance, as_call(call))
             except RecursionError:  # the call has been accepted, so it must not seem to have failed
                 return
 
@@ -117,8 +118,7 @@ class Gate:
         self._is_careful = connection is None or bool(self._captures or self._supervisor.faults.gone)
         if connection:
             stream = connection.stream
-            self._seconds, self._seconds_a_call = stream.pace.enough, stream.pace.enough / _MOST_WAITING
-            self._seconds -= stream.batch.estimate
+            self._seconds, self._calls = stream.pace.enough - stream.batch.estimate, _MOST_WAITING
 
     def _work(self, wait: bool) -> bool:
         is_done = self._backlog.work(wait or len(self._backlog.calls) > _MOST_BLOCKED)

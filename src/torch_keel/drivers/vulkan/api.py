@@ -187,6 +187,11 @@ def number(handle: Any) -> int:
     return int(ffi.cast("uintptr_t", handle))
 
 
+def bound(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """A quick function with its first arguments given, which are converted for C now and not at each call."""
+    return functools.partial(function, *(type(x).from_param(x.value) if hasattr(x, "value") else x for x in args))
+
+
 def quick_function(device: Any, name: str, result: Any = None) -> Callable[..., Any]:
     """A device function that keeps the GIL. Pass handles and 64-bit values as ctypes objects."""
     return ctypes.PYFUNCTYPE(result)(number(library().vkGetDeviceProcAddr(device, name.encode())))

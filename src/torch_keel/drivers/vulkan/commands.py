@@ -36,19 +36,19 @@ class Recorder:
             raise
         handle = self._handle = _pointer(self._buffer[0])
         quick = partial(api.quick_function, device)
-        self.bind = partial(quick("vkCmdBindPipeline"), handle, 1)
-        self.push = partial(quick("vkCmdPushConstants"), handle, ctypes.c_uint64(api.number(layout)), 0x20, 0)
-        self.dispatch = partial(quick("vkCmdDispatch"), handle)
+        self.bind = api.bound(quick("vkCmdBindPipeline"), handle, 1)
+        self.push = api.bound(quick("vkCmdPushConstants"), handle, ctypes.c_uint64(api.number(layout)), 0x20, 0)
+        self.dispatch = api.bound(quick("vkCmdDispatch"), handle)
 
         both = _COMPUTE | _TRANSFER
         self._between = api.new("MemoryBarrier", srcAccessMask=_WRITES)
         self._between.dstAccessMask = _WRITES | _SHADER_READ | _TRANSFER_READ
-        self._barrier = partial(quick("vkCmdPipelineBarrier"), handle, both)
-        self.barrier = partial(self._barrier, both, 0, 1, _pointer(self._between), 0, None, 0, None)
+        self._barrier = api.bound(quick("vkCmdPipelineBarrier"), handle, both)
+        self.barrier = api.bound(self._barrier, both, 0, 1, _pointer(self._between), 0, None, 0, None)
         self._kernels = api.new("MemoryBarrier", srcAccessMask=_SHADER_WRITE)
         self._kernels.dstAccessMask = _SHADER_READ | _SHADER_WRITE
         narrow = (handle, _COMPUTE, _COMPUTE, 0, 1, _pointer(self._kernels), 0, None, 0, None)
-        self.kernel_barrier = partial(quick("vkCmdPipelineBarrier"), *narrow)  # it does not order copies
+        self.kernel_barrier = api.bound(quick("vkCmdPipelineBarrier"), *narrow)  # it does not order copies
 
     def close(self) -> None:
         api.call("vkDestroyCommandPool", self._device, self._pool, ffi.NULL)
@@ -91,7 +91,7 @@ class Commands(Recorder):
         self._reset_queries, self._stamp = quick("vkCmdResetQueryPool"), quick("vkCmdWriteTimestamp")
         self._query_pool = ctypes.c_uint64(api.number(self._queries))
         self._to_host = api.new("MemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_HOST_READ)
-        self._host_barrier = partial(self._barrier, _HOST, 0, 1, _pointer(self._to_host), 0, None, 0, None)
+        self._host_barrier = api.bound(self._barrier, _HOST, 0, 1, _pointer(self._to_host), 0, None, 0, None)
 
         self._begin_info = api.new("CommandBufferBeginInfo", flags=1)
         self._submit_info = api.new("SubmitInfo", commandBufferCount=1, pCommandBuffers=self._buffer)

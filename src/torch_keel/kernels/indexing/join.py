@@ -30,14 +30,27 @@ class _Walk(NamedTuple):
     target: Sizes
 
 
+def _move(target: Buffer, source: Buffer, start: Value, walk: _Walk, run: Value, width: int) -> None:
+    at = unravel(run, walk.sizes)
+    target.store(start + dot(at, walk.target), source.load(dot(at, walk.source), width))
+
+
 def join_pieces(target: Buffer, pieces: TracedRows, rows: Value, each: QuickDivisor, *, width: int) -> None:
     """Every piece gets `each` invocations, enough for the largest."""
     row, run = divmod(k.global_id(), each)
     with k.when(row < rows):
         source, start, walk = pieces[row]
         with k.when(run < walk.runs):
-            at = unravel(run, walk.sizes)
-            target.store(start + dot(at, walk.target), source.load(dot(at, walk.source), width))
+            _move(target, source, start, walk, run, width)
+
+
+def join_pair(target: Buffer, pieces: Sequence[tuple[Buffer, Value, _Walk]], *, widths: Sequence[int]) -> None:
+    """The second piece's invocations follow the first's."""
+    run = k.global_id()
+    for (source, start, walk), width in zip(pieces, widths):
+        with k.when((run >= 0) & (run < walk.runs)):
+            _move(target, source, start, walk, run, width)
+        run = run - walk.runs
 
 
 def _walk(source: View, target: View) -> tuple[_Walk, int]:
@@ -52,8 +65,26 @@ def _walk(source: View, target: View) -> tuple[_Walk, int]:
     return _Walk(math.prod(shape), divisors(shape), *((*each[:-1], each[-1] * width) for each in strides)), width
 
 
+def _is_small_pair(plan: Plan, target: View, sources: Sequence[View]) -> bool:
+    """A captured plan keeps its copies, since they can be fused with the ops that make the pieces."""
+    if len(sources) != 2 or plan.is_final or not all(each.numel and each.element is target.element for each in sources):
+        return False
+    with k.preference():
+        return target.numel * target.element.size < _LARGE
+
+
+def _launch_pair(plan: Plan, target: View, sources: Sequence[View], axis: int) -> None:
+    starts, size = (0, sources[0].shape[axis]), plan.target.group_size()
+    walks, widths = zip(*(_walk(each, target.narrow(axis, at, each.shape[axis])) for each, at in zip(sources, starts)))
+    pieces = [(movable(each), at * target.strides[axis], walk) for each, at, walk in zip(sources, starts, walks)]
+    groups = ceil_div(sum(walk.runs for walk in walks), size)
+    plan.launch(join_pair, groups, size, movable(target), pieces, cost=16 + max(widths), widths=widths)
+
+
 def join(plan: Plan, target: View, sources: Sequence[View], axis: int) -> None:
     """Converts, where a source has another element."""
+    if _is_small_pair(plan, target, sources):
+        return _launch_pair(plan, target, sources, axis)
     walks: dict[object, tuple[_Walk, int]] = {}
     batches: dict[tuple[k.Element, int, int, int], list[tuple[View, int, _Walk]]] = defaultdict(list)
     done = 0

@@ -40,8 +40,7 @@ def _suits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causa
 
 def _is_unwatched(*given: Tensor | None) -> bool:
     """Whether no gradient, tracer or transform follows them, so that nothing needs saving or dispatching again."""
-    recorded = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in given)
-    return not recorded and tensors.are_plain(*given)
+    return not tensors.are_recorded(*given) and tensors.are_plain(*given)
 
 
 @direct("scaled_dot_product_attention")

@@ -58,7 +58,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
 def linear_with_autograd(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not (tensors.are_plain(x, weight, bias) and _is_usual(x, weight, bias)):
         return _formula(x, weight, bias)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(x, weight, bias):
+    if tensors.are_recorded(x, weight, bias):
         return _with_gradient(_KEYS, x, weight, bias)
     return _linear(x, weight, bias)
 

@@ -88,8 +88,8 @@ class Layer:
     ) -> tuple[Tensor, Tensor] | None:
         """`cast` is what an earlier call made of this weight, if that is at hand."""
         found = self.forward(x, weight if cast is None else cast, bias, *options)
-        if found and torch.is_grad_enabled() and torch._C._any_requires_grad(x, weight, bias):
-            return _Node.apply(x, weight, bias, (self, options, *found)), found[1]
+        if found and tensors.are_recorded(x, weight, bias):
+            return _record(x, weight, bias, (self, options, *found)), found[1]
         return found  # type: ignore[no-any-return]
 
 
@@ -119,6 +119,8 @@ class _Node(torch.autograd.Function):
             )
         return *(next(found) if is_wanted else None for is_wanted in wanted), None
 
+
+_record = super(torch.autograd.Function, _Node).apply  # without the Python around it, which serves transforms alone
 
 LAYERS = {
     "linear": Layer("linear", "linear", _linear, _linear_backward),

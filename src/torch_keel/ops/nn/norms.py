@@ -90,21 +90,24 @@ _evaluate = operation(_plan_evaluation, "batch_norm.evaluation")
 _WHOLE = torch.ops.aten.batch_norm.default
 
 
-def whole_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
+def whole_batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float, _: bool
+) -> Any:
     """PyTorch's own version makes three more tensors, which only training needs, and each costs as much as an op."""
-    training, momentum, epsilon, _ = options
-    given = x, weight, bias, mean, variance
-    if not tensors.are_plain(*given):
-        return _WHOLE.decompose(*given, *options)
     if mean is None or variance is None or not x.numel():
-        return _WHOLE._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *given, *options)
-    if training or (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
-        return torch.native_batch_norm(*given, training, momentum, epsilon)[0]
-    return _evaluate(*given, epsilon)
+        key = torch._C.DispatchKey.CompositeImplicitAutograd
+        return _WHOLE._op_dk(key, x, weight, bias, mean, variance, training, momentum, eps, False)
+    if training or tensors.are_recorded(x, weight, bias, mean, variance):
+        return torch.native_batch_norm(x, weight, bias, mean, variance, training, momentum, eps)[0]
+    return _evaluate(x, weight, bias, mean, variance, eps)
+
+
+def _with_autograd(*args: Any) -> Any:
+    return (whole_batch_norm if tensors.are_plain(*args[:5]) else _WHOLE.decompose)(*args)
 
 
 registry.register("batch_norm", whole_batch_norm)
-registry.AUTOGRAD_OPS["batch_norm"] = whole_batch_norm
+registry.AUTOGRAD_OPS["batch_norm"] = _with_autograd
 
 
 @planned("_native_batch_norm_legit.no_stats")

@@ -113,7 +113,7 @@ class Routine:
         self.nbytes: int | Sized = keep(sum(plan.allocations))
         self.seconds = math.inf  # of its last run. So a first run leaves the backlog at once, and starts to compile
         self.runs = 0
-        self.shortcut: Callable[[Run], bool] | None = None
+        self.shortcut: Callable[[tuple[Any, ...]], bool] | None = None  # takes a run's fields
         self.recording: Any = None  # the replayer's
         self.generation = -1  # the launcher's, when the shortcut or the recording was made
 

@@ -12,6 +12,7 @@ from typing import Any
 from torch_keel.drivers.limits import Limits
 from torch_keel.lang.symbols import Sized, resolved
 from torch_keel.plans.codegen import Source
+from torch_keel.runtime.calls import Fields, as_call
 from torch_keel.runtime.launch import arguments
 from torch_keel.runtime.launch.launcher import picked
 from torch_keel.runtime.launch.routine import Accesses, Launch, Routine, Run
@@ -28,11 +29,11 @@ _MOST_LAUNCHES = 32
 _MOST_SLOTS = 1024  # Python compiles a longer function too slowly
 
 
-def write(routine: Routine, stream: Stream, allocator: Allocator, limits: Limits) -> Callable[[Run], bool] | None:
+def write(routine: Routine, stream: Stream, allocator: Allocator, limits: Limits) -> Callable[[Fields], bool] | None:
     """None if the routine is too large to gain by one."""
     if len(routine.launches) > _MOST_LAUNCHES or routine.operands + len(routine.allocations) > _MOST_SLOTS:
         return None
-    return _Shortcut(routine, stream, allocator, limits).source.function("shortcut", "run")
+    return _Shortcut(routine, stream, allocator, limits).source.function("shortcut", "fields")
 
 
 class _Shortcut:
@@ -41,9 +42,10 @@ class _Shortcut:
     def __init__(self, routine: Routine, stream: Stream, allocator: Allocator, limits: Limits) -> None:
         self.source = source = Source()
         self._routine, self._limits, self._ring = routine, limits, stream.arguments
-        self._run, self._stream = source.name("run"), source.constant(stream)
+        fields, self._stream = source.name("fields"), source.constant(stream)
+        self._run = source.constant(as_call)(fields)
         self._barriers = source.constant(stream.barriers)
-        me, storages, offsets, self._late, self._sizes, _ = source.unpack(self._run, len(Run._fields))
+        me, storages, offsets, self._late, self._sizes, _ = source.unpack(fields, len(Run._fields))
         self._storages = source.unpack(storages, routine.operands + len(routine.allocations))
         self._bases: dict[int, Any] = {}
         seconds = self._estimate(SHORT * stream.pace.budget)
@@ -51,11 +53,13 @@ class _Shortcut:
         self._reserve(allocator)
         # A run that stayed in the log would keep its objects alive long enough to make work for the garbage collector.
         log, are_possible = self._batch.log, source.constant(stream.faults).are_possible
-        source.add("{}.append({} if {} else {})", log, self._run, are_possible, Other(routine.effects))
+        logged = routine.effects, storages, self._sizes
+        source.add("{}.append({} if {} else {})", log, logged, are_possible, Other(routine.effects))
         self._record()
         for slot in routine.scratch:
             source.add("{}", source.constant(give_back)(self._storages[slot]))
-        me.runs, me.seconds = me.runs + 1, seconds
+        source.add("{}.runs += 1", me)
+        me.seconds = seconds
         source.add("{}", self._stream.recorded(seconds, len(routine.launches)))
         source.add("return True")
 
@@ -141,7 +145,7 @@ class _Shortcut:
         if address is not None:
             return source.add("{}", in_general)
         source.add("if {}: {}", groups > self._limits.max_groups, in_general)
-        source.add("else: {}; {}", commands.push(form.size, data), commands.dispatch(groups, 1, 1))
+        source.add("else: {}; {}.dispatch({}, 1, 1)", commands.push(form.size, data), commands, groups)
 
     def _write(self, form: arguments.Form, values: arguments.Values) -> Any:
         return self.source.let(self._writer.put(self.source.constant(form.pack)(*values)))

@@ -28,7 +28,7 @@ class NoRoomError(Exception):
 
 def occupy(storage: Storage, block: Block[Storage]) -> None:
     """Gives a storage one whole block on the GPU. It inherits the last owner's accesses, which may not have ended."""
-    block.owner, storage.blocks, storage.address = storage, [block], block.address
+    block.owner, storage.blocks, storage.address = storage, (block,), block.address
     storage.used = storage.written = block.used
 
 
@@ -149,7 +149,7 @@ class Allocator:
     def _place_afresh(self, storage: Storage, size: int, busy: Sequence[Storage]) -> None:
         if size > MOST_BYTES:
             raise NoRoomError(size)
-        storage.blocks = []
+        storage.blocks = ()
         whole = self._find(size, busy) if size <= self._largest else None
         if whole:
             self._adopt(storage, whole)
@@ -162,20 +162,21 @@ class Allocator:
                 raise NoRoomError(size)
             self._adopt(storage, page)
 
-    def _adopt(self, storage: Storage, block: Block[Storage], at: int | None = None) -> None:
+    def _adopt(self, storage: Storage, block: Block[Storage], replaced: Block[Storage] | None = None) -> None:
         block.owner, block.counted = storage, block_size(storage.nbytes)
-        if at is None:
-            storage.blocks.append(block)
+        if replaced is None:
+            storage.blocks += (block,)
         else:
-            storage.blocks[at] = block
+            storage.blocks = tuple(block if each is replaced else each for each in storage.blocks)
         storage.used = storage.written = max(storage.used, block.used)
         plain = block.size >= storage.nbytes and block.slab.pool.tier == "device"
         storage.address = block.address if plain else None
 
     def free(self, storage: Storage) -> None:
         if storage.address is not None:  # `_give_back` for one block, in line: this is on every op's path
-            block = storage.blocks.pop()
-            block.used, block.owner, storage.address = storage.used, None, None
+            (block,) = storage.blocks
+            block.used, block.owner = storage.used, None
+            storage.blocks, storage.address = (), None
             self.allocated -= block.counted
             block.bin.append(block)
         elif storage.blocks:
@@ -194,7 +195,7 @@ class Allocator:
         for block in storage.blocks:
             block.used = storage.used
             block.slab.pool.give(block)
-        storage.blocks, storage.address = [], None
+        storage.blocks, storage.address = (), None
 
     def _find(self, size: int, busy: Sequence[Storage], evict: bool = True) -> Block[Storage] | None:
         return (
@@ -302,14 +303,14 @@ class Allocator:
     def _move(self, old: Block[Storage], new: Block[Storage]) -> None:
         storage = old.owner
         assert storage
-        self._adopt(storage, new, storage.blocks.index(old))
+        self._adopt(storage, new, old)
         self._stream.copy(storage, old.slab.buffer, old.offset, new.slab.buffer, new.offset, old.size)
         old.used, old.owner = storage.used, None
         self._counts["spills"] += new.slab.pool.tier == "host"
 
     def fetch(self, storage: Storage, busy: Sequence[Storage], evict: bool) -> None:
         """Brings a spilled storage back if there is room, or if it is worth moving colder ones out."""
-        for old in list(storage.blocks):
+        for old in storage.blocks:
             if old.slab.pool.tier == "host":
                 new = self._take("device", old.size, release=evict)
                 new = new or (self._make_room("device", old.size, busy, spill=True) if evict else None)

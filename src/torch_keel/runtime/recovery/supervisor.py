@@ -166,7 +166,7 @@ class Supervisor:
         """Returns if the next call will restore the device."""
         assert self.connection
         unfinished = self.connection.stream.unfinished()
-        ops = [entry.effects.name for batch in unfinished for entry in batch.log] or [name]
+        ops = [entry.effects.name for batch in unfinished for entry in batch.work()] or [name]
         lost = self._disconnect()
         message, retry = self._losses.record(error, ops, unfinished[0].journal_position, self.journal is not None)
         if retry:
@@ -190,7 +190,7 @@ class Supervisor:
         lost = [each for each in list(leases.by_number.values()) if each.index == self._index and each.blocks]
         lost += connection.allocator.storages() if connection else ()
         for storage in lost:
-            storage.blocks, storage.address, storage.used, storage.written = [], None, 0, 0
+            storage.blocks, storage.address, storage.used, storage.written = (), None, 0, 0
         if connection:
             self.pipelines.forget_handles()
             connection.driver.close()

@@ -21,7 +21,7 @@ class Storage:
 
     def __init__(self, index: int, nbytes: int) -> None:
         self.index, self.nbytes = index, nbytes  # its device's index
-        self.blocks: list[Block[Storage]] = []  # one, or its pages; none once it is freed or lost
+        self.blocks: tuple[Block[Storage], ...] = ()  # one, or its pages; none once it is freed or lost
         self.address: int | None = None  # None when a launch must take care: it is paged, spilled or lost
         self.used = self.written = 0  # epochs: see `Barriers`
         self.spoiled: Cause | None = None

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch_keel.drivers.interface import Allocation, Commands
-from torch_keel.runtime.stream.faults import Work
+from torch_keel.runtime.stream.faults import Other, Report, Work
 
 MOST_LAUNCHES = 256
 STAMPS = 2 * MOST_LAUNCHES + 8
@@ -34,14 +34,17 @@ class Batch:
         self.estimate = 0.0  # seconds
         self.stamps = 0
         self.is_timed = False  # its first timestamp is at its start
-        self.log: list[Work] = []
-        self.may_fault = False
+        self.log: list[Work | tuple[Any, ...]] = []  # a plain tuple has an `Other`'s fields, and is quicker to make
+        self.reports: list[Report] = []  # they are in the log too
         self.timings: list[Timing] = []
         self.kept: list[object] = []  # alive until the GPU has finished with them
         self.ring_heads: Sequence[int] = ()
         self.submitted_at = 0.0  # on the host's clock
         self.serial = 0
         self.journal_position = 0
+
+    def work(self) -> list[Work]:
+        return [Other(*each) if type(each) is tuple else each for each in self.log]  # type: ignore[misc]
 
     def stamp(self) -> int:
         self.commands.stamp(self.stamps)

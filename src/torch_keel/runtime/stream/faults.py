@@ -62,6 +62,13 @@ class Report(NamedTuple):
     offset: int
     sizes: Sequence[object] = ()
 
+    def read(self, memory: memoryview) -> Cause | None:
+        code, *numbers = _REPORT.unpack_from(memory, self.offset)
+        if not code:
+            return None
+        kind, message = self.program.faults[code - 1]
+        return kind, f"{self.op}: {message.format(*numbers)}"
+
 
 class Faults:
     """Knows which of a device's storages cannot be read, and why."""
@@ -87,10 +94,8 @@ class Faults:
             effects, storages = entry.effects, entry.storages
             causes: dict[int | Step | None, Cause] = {}  # by the slot or the step that they come from
             if isinstance(entry, Report):
-                code, *numbers = _REPORT.unpack_from(reports, entry.offset)
-                if code:
-                    kind, message = entry.program.faults[code - 1]
-                    causes[entry.origin] = kind, f"{entry.op}: {message.format(*numbers)}"
+                if cause := entry.read(reports):
+                    causes[entry.origin] = cause
             elif self.spoiled and storages:
                 causes = {slot: cause for slot in effects.reads if (cause := storages[slot].spoiled)}
                 for slot, nbytes in effects.overwritten.items():

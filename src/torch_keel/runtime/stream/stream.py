@@ -138,8 +138,9 @@ class Stream:
         batch = self.batch
         at = batch.faults_at + (batch.launches + ahead) * FAULT_BYTES
         self.staging.bytes[at : at + len(CLEAR)] = CLEAR
-        batch.log.append(Report(work.effects, work.storages, op, origin, program, at))
-        batch.may_fault = self.faults.are_possible = True
+        batch.log.append(report := Report(work.effects, work.storages, op, origin, program, at))
+        batch.reports.append(report)
+        self.faults.are_possible = True
         return self.staging.address + at
 
     def start_timing(self) -> int:
@@ -231,10 +232,10 @@ class Stream:
         if batch.timings:
             self._read_clock(batch)
         if (faults := self.faults).are_possible:
-            if batch.may_fault or faults.spoiled:
-                faults.follow(batch.log, self.staging.bytes)
+            if faults.spoiled or any(each.read(self.staging.bytes) for each in batch.reports):
+                faults.follow(batch.work(), self.staging.bytes)
             later = (each for each in (*self.in_flight, self.batch) if each is not batch)
-            faults.are_possible = bool(faults.spoiled) or any(each.may_fault for each in later)
+            faults.are_possible = bool(faults.spoiled) or any(each.reports for each in later)
         for ring, head in zip(self._rings, batch.ring_heads):
             ring.give_back(head)
         self.ended = batch.serial

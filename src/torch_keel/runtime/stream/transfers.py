@@ -89,7 +89,7 @@ def upload_at_once(stream: Stream, storage: Storage, offset: int, data: bytes | 
     if storage.address is None or size > ring.size // _PIECES or (at := ring.take(size)) is None:
         return False
     ring.bytes[at : at + size], block = data, storage.blocks[0]
-    stream.batch.log.append(Other(_effects_of_upload(size), (storage,)))
+    stream.batch.log.append((_effects_of_upload(size), (storage,)))
     _from_ring(stream, at, storage, block.slab.buffer, block.offset + offset, size)
     return True
 
