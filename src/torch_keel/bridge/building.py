@@ -13,7 +13,7 @@ from torch_keel.bridge import keys, tensors
 from torch_keel.bridge.dtypes import DTYPES, element_of
 from torch_keel.bridge.finisher import Finisher, Given, Key, New, write_finisher
 from torch_keel.bridge.maker import maker
-from torch_keel.lang import symbols
+from torch_keel.lang import size_code, symbols
 from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 from torch_keel.runtime.device import Device
@@ -54,7 +54,7 @@ def build(request: Request, is_captured: bool = False) -> Built:
     return built
 
 
-def build_symbolic(request: Request, key: Key) -> tuple[Built, symbols.SizesOf]:
+def build_symbolic(request: Request, key: Key) -> tuple[Built, size_code.SizesOf]:
     """The plan for a range of sizes, and the function that says if a key is among them and works out its values."""
     plan, trace = request.device.plan(request.label), symbols.Trace()
     plan.is_symbolic = True
@@ -69,9 +69,9 @@ def build_symbolic(request: Request, key: Key) -> tuple[Built, symbols.SizesOf]:
         built = _Builder(request, plan, as_symbols, trace.keep).build()
         symbols.pinned([convert for _, convert in built.routine.conversions])  # they run after the trace has closed
         symbols.note(next(tuples, None) is None)
+        return built, size_code.write(trace)
     finally:
-        function = trace.close()
-    return built, function
+        trace.close()
 
 
 class _Builder:

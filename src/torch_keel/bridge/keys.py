@@ -129,12 +129,12 @@ class Scan:
                 self.numbers.append(arg.item())
 
     def _add_tensors(self, arg: Sequence[Any]) -> bool:
-        """A list of Keel's tensors, a property at a time so that the loops run in C. False for any other list."""
+        """A list of Keel's tensors, a property at a time, which is far quicker. False for any other list."""
         if not isinstance(arg[0], Tensor) or (layouts := _layouts_of(arg)) is None:
             return False
-        pointers = np.fromiter(map(Tensor.data_ptr, arg), np.int64, len(arg))
+        pointers, by_number = np.fromiter(map(Tensor.data_ptr, arg), np.int64, len(arg)), leases.by_number
         try:
-            self.storages += list(map(leases.by_number.__getitem__, leases.number_of(pointers).tolist()))
+            self.storages += [by_number[number] for number in leases.number_of(pointers).tolist()]
         except KeyError:
             return False
         self.offsets += leases.offset_of(pointers).tolist()

@@ -12,7 +12,7 @@ from torch_keel.bridge import keys
 from torch_keel.bridge.building import Built, Request, build_symbolic, described
 from torch_keel.bridge.finisher import Entry, Key
 from torch_keel.bridge.retention import Retention
-from torch_keel.lang.symbols import GUARDS, SizesOf
+from torch_keel.lang.size_code import GUARDS, SizesOf
 from torch_keel.runtime.device import Device
 from torch_keel.runtime.errors import DeviceLostError
 

@@ -17,12 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-GUARDS = 1 << 12  # a failed guard gives its number, plus this times the value that a pinned symbol had instead
-
-
-# Takes a key, and whether preferences count. Gives the kept values, or the code of the first guard that fails.
-SizesOf = Callable[[tuple[Any, ...], bool], tuple[Any, ...] | int]
-
 
 class Sized(NamedTuple):
     """Takes the place of a value that depends on the sizes: its index in what a trace's function gives."""
@@ -158,6 +152,8 @@ class Symbol:
                 self.low = max(self.low, other + (sign == ">"))
             else:
                 self.high = min(self.high, other - (sign == "<"))
+        elif not prefers and sign == "!=" and type(self.value) is type(other) is int and other == self.low:
+            self.low += 1
         elif not prefers or (sign, _key(other)) not in self.guards:
             self.guards[sign, _key(other)] = other, prefers
 
@@ -305,14 +301,14 @@ class Trace:
     def __init__(self) -> None:
         self.symbols: list[Symbol] = []
         self._defined: dict[tuple[object, ...], Symbol] = {}
-        self._kept: dict[int, tuple[Sized, Symbol]] = {}
-        self._inputs: list[tuple[int, list[Symbol]]] = []
+        self.kept: dict[int, tuple[Sized, Symbol]] = {}
+        self.given: list[tuple[int, list[Symbol]]] = []  # by their places in the key
         self._is_open = True
 
     def inputs(self, place: int, values: Sequence[int]) -> list[int]:
         """Symbols for the tuple at a place in the key. Planners treat 0 and 1 apart, so those are pinned."""
         made = [Symbol(self, value, "", ()) for value in values]
-        self._inputs.append((place, made))
+        self.given.append((place, made))
         return [each if each > 1 else each.pin() for each in made]  # type: ignore[operator, misc]
 
     def require_open(self, *operands: object) -> None:
@@ -331,74 +327,10 @@ class Trace:
         value = _known(value)
         if type(value) is not Symbol:
             return value
-        return self._kept.setdefault(value.number, (Sized(len(self._kept)), value))[0]
+        return self.kept.setdefault(value.number, (Sized(len(self.kept)), value))[0]
 
-    def close(self) -> SizesOf:
-        """Ends the trace."""
+    def close(self) -> None:
         self._is_open = False
-        source, needed = _Source(), set(self._kept)
-        for symbol in reversed(self.symbols):
-            if _is_guarded(symbol) or symbol.number in needed:
-                needed.add(symbol.number)
-                others = (*symbol.args, symbol.same, *(other for other, _ in symbol.guards.values()))
-                needed.update(each.number for each in others if type(each) is Symbol)
-        for place, symbols in self._inputs:
-            if symbols:
-                source.add(f"{'{}, ' * len(symbols)}= key[{place}]", *symbols)
-        # Pinned inputs come first, since their values tell best which other plan to try.
-        inputs = sorted((each for each in self.symbols if not each.form), key=lambda each: type(each.same) is not int)
-        for symbol in (*inputs, *(each for each in self.symbols if each.form and each.number in needed)):
-            source.write(symbol)
-        source.add(f"return ({'{}, ' * len(self._kept)})", *(symbol for _, symbol in self._kept.values()))
         for symbol in self.symbols:  # they form circles, which would be work for the garbage collector
             symbol.args, symbol.guards = (), {}
-        self.symbols, self._defined, self._kept, self._inputs = [], {}, {}, []
-        return source.function()
-
-
-def _is_guarded(symbol: Symbol) -> bool:
-    return bool(symbol.guards) or symbol.same is not None or symbol.low > symbol.implied_low or symbol.high < math.inf
-
-
-class _Source:
-    """A closed trace, as text."""
-
-    def __init__(self) -> None:
-        self._lines: list[str] = []
-        self._names: dict[str, object] = {"inf": math.inf, "nan": math.nan}
-        self._guards = 0
-
-    def _text(self, x: Any) -> str:
-        if type(x) is Symbol:
-            return f"v{x.number}"
-        if isinstance(x, int | float):
-            return f"({float(x) if isinstance(x, float) else int(x)!r})"
-        self._names[name := f"c{len(self._names)}"] = x
-        return name
-
-    def add(self, line: str, *values: Any) -> None:
-        self._lines.append(line.format(*map(self._text, values)))
-
-    def _guard(self, symbol: Symbol, sign: str, other: Any, prefers: bool = False) -> None:
-        self._guards += 1
-        by_value = sign == "==" and type(other) is type(symbol.value) is int
-        code = f"{self._guards % GUARDS}{f' + {GUARDS} * {{0}}' * by_value}"
-        self.add(f"if {'prefers and ' * prefers}not {{0}} {sign} {{1}}: return {code}", symbol, other)
-
-    def write(self, symbol: Symbol) -> None:
-        if symbol.form:
-            self.add("{} = " + symbol.form, symbol, *symbol.args)
-        if symbol.same is not None:
-            self._guard(symbol, "==", symbol.same)
-            if type(symbol.same) is not Symbol and not any(type(each) is Symbol for each, _ in symbol.guards.values()):
-                return
-        if symbol.low > symbol.implied_low:
-            self._guard(symbol, ">=", symbol.low)
-        if symbol.high < math.inf:
-            self._guard(symbol, "<=", symbol.high)
-        for (sign, _), (other, prefers) in symbol.guards.items():
-            self._guard(symbol, sign, other, prefers)
-
-    def function(self) -> SizesOf:
-        exec(compile("\n ".join(["def sizes(key, prefers):", *self._lines]), "<keel sizes>", "exec"), self._names)
-        return self._names.pop("sizes")  # type: ignore[return-value]
+        self.symbols, self._defined, self.kept, self.given = [], {}, {}, []

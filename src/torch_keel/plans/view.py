@@ -77,7 +77,7 @@ class View(Region):
     @property
     def order(self) -> list[int]:
         """The axes from outermost to innermost in memory."""
-        return sorted(range(self.ndim), key=lambda axis: (-self.strides[axis], -self.shape[axis]))
+        return sorted(range(self.ndim), key=lambda axis: (self.strides[axis], self.shape[axis]), reverse=True)
 
     @property
     def is_contiguous(self) -> bool:

@@ -17,7 +17,7 @@ from torch_keel.runtime.launch.launcher import Launcher
 from torch_keel.runtime.launch.pipelines import Pipelines
 from torch_keel.runtime.launch.replay import Replayer
 from torch_keel.runtime.memory.allocator import Allocator, NoRoomError
-from torch_keel.runtime.storage.storage import Storage, address_of, blocks_of
+from torch_keel.runtime.storage.storage import Storage
 from torch_keel.runtime.stream import transfers
 from torch_keel.runtime.stream.faults import Faults
 from torch_keel.runtime.stream.stream import Stream
@@ -90,7 +90,7 @@ class Connection:
         plain = launcher.prepare(run, storages)
         if routine.generation != launcher.generation:
             routine.generation, routine.shortcut, routine.recording = launcher.generation, None, None
-        bases = list(map(address_of if plain else base_of, storages))
+        bases = [each.address or 0 for each in storages] if plain else list(map(base_of, storages))
         bases[: routine.operands] = list(map(operator.add, bases, run.offsets))
         is_fixed = routine.indirect and not run.sizes  # a recording has its sizes built in
         replays = is_fixed and plain and launcher.profile is None and self._replayer.is_ready(routine)
@@ -102,7 +102,7 @@ class Connection:
         return seconds
 
     def _require_operands(self, run: Run) -> None:
-        if all(map(blocks_of, run.storages[: run.routine.operands])):
+        if all([each.blocks for each in run.storages[: run.routine.operands]]):
             return
         name, reads, writes, overwritten, _ = run.effects
         absent = [slot for slot in range(run.routine.operands) if not run.storages[slot].blocks]

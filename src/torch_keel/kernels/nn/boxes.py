@@ -7,7 +7,8 @@ import math
 from typing import NamedTuple
 
 from torch_keel import lang as k
-from torch_keel.kernels.general.coordinates import Strided, pieces
+from torch_keel.kernels.general.coordinates import Strided, ceil_div, pieces
+from torch_keel.kernels.general.elementwise import generate
 from torch_keel.kernels.general.functions import Term
 from torch_keel.kernels.general.reduce import fold
 from torch_keel.kernels.general.reducers import Sum
@@ -17,6 +18,7 @@ from torch_keel.plans.plan import Plan
 from torch_keel.plans.view import View
 
 _BLOCKS_AT_A_TIME = 8  # or one. So a few plans serve any number of boxes
+_WORD = 32  # bits
 
 
 def _collide(boxes: Strided, i: Value, j: Value, threshold: Value) -> Value:
@@ -34,14 +36,25 @@ def _hit_by_earlier(at: Values, i: Value, boxes: Strided, dropped: Buffer, first
     return hit.value, True
 
 
-def _settle(boxes: Strided, dropped: Buffer, count: Value, threshold: Value) -> None:
+def _rivals(at: Values, boxes: Strided, block: int, threshold: Value) -> Value:
+    """For a box, one word of bits that say which earlier boxes of its block it collides with."""
+    box, word = at
+    first, bits = box - box % block + word * _WORD, k.var(k.const(0, k.u32))
+    with k.loop(first, k.least(first + _WORD, box)) as other:
+        with k.when(_collide(boxes, other, box, threshold)):
+            bits.value |= k.const(1, k.u32) << k.cast(other - first, k.u32)
+    return bits.value
+
+
+def _settle(rivals: Strided, dropped: Buffer, count: Value) -> None:
     """One workgroup goes through its boxes in order."""
     me, gone = k.local_id(), k.shared(k.boolean, k.group_size())
     gone[me] = dropped.get(me, me < count, True)
-    with k.loop(count) as i:
-        k.barrier()
-        with k.when((me > i) & ~gone[i] & ~gone[me]):
-            with k.when(_collide(boxes, i, me, threshold)):
+    with k.loop(0, count, _WORD) as first:
+        bits = rivals.get([me, first // _WORD], me < count, 0)
+        with k.loop(first, k.least(first + _WORD, count)) as i:
+            k.barrier()
+            with k.when((((bits >> k.cast(i - first, k.u32)) & 1) != 0) & ~gone[i]):
                 gone[me] = True
     with k.when(me < count):
         dropped[me] = gone[me]
@@ -55,6 +68,8 @@ def suppress(plan: Plan, dropped: View, boxes: View, start: int, threshold: floa
     size, limit = plan.target.group_size(), k.Scalar(threshold, boxes.element.type)
     left = boxes.shape[0] - start
     count = _BLOCKS_AT_A_TIME * size if left >= _BLOCKS_AT_A_TIME * size else min(left, size)
+    rivals, mine = plan.empty((count, ceil_div(size, _WORD)), k.uint32), Strided.of(boxes.narrow(0, start, count))
+    generate(plan, _rivals, [rivals], mine, k.Const(size), limit, cost=50 * _WORD)
     for skipped, length in pieces(count, size) if count > size else [(0, count)]:
         first = start + skipped
         block = dropped.narrow(0, first, length)
@@ -62,9 +77,7 @@ def suppress(plan: Plan, dropped: View, boxes: View, start: int, threshold: floa
             fold(
                 plan, Sum(k.boolean), [block], first, _hit_by_earlier, Strided.of(boxes), dropped, first, limit, cost=50
             )
-        plan.launch(
-            _settle, 1, size, Strided.of(boxes.narrow(0, first, length)), block, length, limit, cost=50 * length
-        )
+        plan.launch(_settle, 1, size, Strided.of(rivals.narrow(0, skipped, length)), block, length, cost=8 * length)
     return start + count
 
 

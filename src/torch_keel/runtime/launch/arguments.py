@@ -122,7 +122,7 @@ def fill(
     values = form.values.copy()
     for place, slot, offset in form.addresses:
         if offset is not None:
-            values[place] = bases[slot] + (offset and resolved(offset, sizes))
+            values[place] = bases[slot] + resolved(offset, sizes) if offset else bases[slot]
             if pages is not None:
                 values[place + 1] = pages[slot]
     for place, value in form.sized:

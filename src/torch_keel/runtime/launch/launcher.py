@@ -16,7 +16,7 @@ from torch_keel.runtime.launch.pipelines import Pipeline, Pipelines
 from torch_keel.runtime.launch.routine import Accesses, Launch, Run
 from torch_keel.runtime.launch.timing import SHORT, WORTH_TIMING, Span, work_of
 from torch_keel.runtime.memory.allocator import Allocator
-from torch_keel.runtime.storage.storage import Storage, address_of
+from torch_keel.runtime.storage.storage import Storage
 from torch_keel.runtime.stream.barriers import conflicts, stamp
 from torch_keel.runtime.stream.faults import Effects, Other
 from torch_keel.runtime.stream.stream import Stream
@@ -27,7 +27,7 @@ _generations = itertools.count()
 
 
 def picked(accesses: Accesses, storages: Sequence[Storage]) -> tuple[list[Storage], list[Storage]]:
-    return list(map(storages.__getitem__, accesses.reads)), list(map(storages.__getitem__, accesses.writes))
+    return [storages[slot] for slot in accesses.reads], [storages[slot] for slot in accesses.writes]
 
 
 class Launcher:
@@ -62,7 +62,7 @@ class Launcher:
     def prepare(self, run: Run, storages: Sequence[Storage]) -> bool:
         """Does all that may be refused, so that no op is left half done. True if all is in one piece on the GPU."""
         routine = run.routine
-        pipelines, is_plain = list(routine.pipelines), None not in map(address_of, storages)
+        pipelines, is_plain = list(routine.pipelines), not [each for each in storages if each.address is None]
         for launch in () if is_plain else routine.launches:
             odd = [each for slot in {*launch.reads, *launch.writes} if (each := storages[slot]).address is None]
             for storage in odd if len(odd) <= 16 else ():  # one launch over very many tensors makes none of them hot

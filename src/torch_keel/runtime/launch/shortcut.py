@@ -16,7 +16,7 @@ from torch_keel.runtime.calls import Fields, as_call
 from torch_keel.runtime.launch import arguments
 from torch_keel.runtime.launch.launcher import picked
 from torch_keel.runtime.launch.routine import Accesses, Launch, Routine, Run
-from torch_keel.runtime.launch.timing import SHORT
+from torch_keel.runtime.launch.timing import OVERHEAD, SHORT
 from torch_keel.runtime.memory.allocator import Allocator, occupy
 from torch_keel.runtime.storage.pool import give_back
 from torch_keel.runtime.stream.barriers import conflicts, stamp
@@ -64,7 +64,7 @@ class _Shortcut:
         source.add("return True")
 
     def _estimate(self, most: float) -> Any:
-        source, seconds = self.source, 0
+        source, seconds = self.source, OVERHEAD * len(self._routine.launches)
         for launch in self._routine.launches:
             timed, work = source.constant(launch), resolved(launch.work, self._sizes)
             source.add("if {} > {}: return False", work, timed.trusted)

@@ -8,6 +8,7 @@ from torch_keel.drivers.limits import Limits
 from torch_keel.lang.symbols import through
 
 WORTH_TIMING = 5e-5  # seconds; below it the estimate hardly matters
+OVERHEAD = 2e-6  # seconds that a launch and its barrier take, however little it does
 SHORT = 1 / 8  # of a submission's budget. A longer launch is timed whenever it runs
 _FASTEST_GAIN = 32  # one measurement raises a kernel's supposed speed by at most this
 _TELLING = 1e-3  # seconds; a launch this long shows the kernel's speed rather than the cost of starting it

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from operator import attrgetter
 
 from torch_keel.drivers.interface import Handle
 from torch_keel.runtime.storage.pool import Block
 
 Cause = tuple[type[Exception], str]  # why a storage's contents cannot be trusted
-
-
-address_of, blocks_of = attrgetter("address"), attrgetter("blocks")  # for loops over many that run in C
 
 
 class Storage:

@@ -7,6 +7,7 @@ from torch_keel.drivers.limits import Limits
 _BUDGETS_IN_FLIGHT = 4
 _STEADY_SECONDS = 1.2e-3  # of work in a submission once the GPU is busy: each costs the host many ops' time
 _MOST_PATIENCE = 64
+_TAPER = 0.75  # of the work that is expected before the host next waits
 
 
 class Pace:
@@ -17,6 +18,7 @@ class Pace:
         self._slowdown = self._caution = 1.0
         self._hurry = True
         self._ahead = self._since_waiting = 0.0  # in flight, and submitted since the host last waited
+        self._stretch = 0.0  # submitted between the host's last two waits
         self._patience, self._last = 1, (0.0, 0.0)  # the last submission's time and estimate
         self._update()
 
@@ -24,6 +26,9 @@ class Pace:
         self.budget = self._limits.slice_seconds / self._slowdown / self._caution  # the most in one submission
         # An idle GPU gets its first work soon, and later submissions grow.
         steady = min(self._since_waiting, _STEADY_SECONDS * self._patience)
+        # Programs tend to wait after the same work again. The last submissions shrink, so that little is left to run.
+        if self._stretch > self._since_waiting:
+            steady = min(steady, _TAPER * (self._stretch - self._since_waiting))
         wanted = max(self._limits.worth_submitting, steady, self._ahead / 4)
         self.enough = min(wanted, self.budget) if self._hurry else self.budget
 
@@ -66,6 +71,8 @@ class Pace:
         self._update()
 
     def waited(self) -> None:
+        if self._since_waiting > 2 * self._limits.worth_submitting:
+            self._stretch = self._since_waiting
         self._since_waiting = 0.0
         self._update()
 
