@@ -1,6 +1,7 @@
 """Plans that serve a range of sizes. `python -m tools.templates` does the first test's work for all of OpInfo."""
 
 import collections
+import copy
 import random
 
 import pytest
@@ -87,6 +88,21 @@ def test_new_sizes_get_the_cpus_answers_and_soon_need_no_new_plans(builds):
         assert n % 50 or (x[:n] + 1).sum().item() == 16 * n
         x[:n].exp().sum(0)
     assert len(builds) < 20
+
+
+@pytest.mark.parametrize("function", [lambda x: x.pow(2), lambda x: F.max_pool2d(x, 3, 2, 1)], ids=["pow", "max_pool"])
+def test_ops_that_build_their_integers_into_a_kernel_have_templates(builds, function):
+    for n in range(20, 60, 2):
+        same_as_cpu(function, torch.randn(2, 6, n, requires_grad=True))
+    assert max(collections.Counter(builds).values()) < 10
+
+
+def test_a_copied_symbol_keeps_its_guards():
+    def planner(plan, x):
+        return fill(plan, plan.empty(x.shape, x.element), int(copy.deepcopy(x.shape)[0] > 5))
+
+    op = planning.operation(planner, "is_long")
+    assert [op(torch.ones(n, device="keel"))[0].item() for n in range(3, 9)] == [0, 0, 0, 1, 1, 1]
 
 
 def test_wrong_shapes_raise_as_before():

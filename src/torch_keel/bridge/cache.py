@@ -12,7 +12,7 @@ from typing import Any
 
 from torch_keel.bridge import keys
 from torch_keel.bridge.allowance import Allowance
-from torch_keel.bridge.building import Built, Request, build
+from torch_keel.bridge.building import Request, build
 from torch_keel.bridge.checks import may_vary
 from torch_keel.bridge.finisher import Entry, Key
 from torch_keel.bridge.retention import Retention
@@ -65,7 +65,7 @@ class Cache:
     def _keep_cheap(self, key: Key, entry: Entry) -> Entry:
         if len(self._cheap) >= _MOST_FROM_TEMPLATES:
             self._drop_cheap(_MOST_FROM_TEMPLATES // 8)
-        self._cheap.append(key)
+        self._cheap.append(key := keys.to_keep(key))
         self.entries[key] = entry
         return entry
 
@@ -75,7 +75,7 @@ class Cache:
             self.entries.pop(key, None)
 
     def plan(self, key: Key, request: Request) -> Entry:
-        family = None
+        key, family = keys.to_keep(key), None
         if not keys.is_captured(key) and keys.can_be_symbolic(key):
             kin = keys.family_of(key)
             new = Family(request.device, _retention, partial(self._families.pop, kin, None))
@@ -87,20 +87,23 @@ class Cache:
             return self._keep_cheap(key, (partial(self._until_there_is_time, key, near), ()))
         started = time.monotonic()
         # In the shelter the garbage collector waits, and so never walks the many objects that planning uses and drops.
-        built = shelter.call(nullcontext(), self._build, key, request, family)
+        entry = shelter.call(nullcontext(), self._build, key, request, family)
         if near:
             _allowance.spend(time.monotonic() - started)
+        return entry
+
+    def _build(self, key: Key, request: Request, family: Family | None) -> Entry:
+        built = build(request, keys.is_captured(key))
+        template = family and family.learn(key, request, built)
+        # The template does the same, so the plan is kept only if the tuner is to watch it, or it can be replayed.
+        is_needed = built.plan.choices or built.plan.indirect
+        if family and template and not is_needed and isinstance(sizes := template.sizes(key, True), tuple):
+            return self._keep_cheap(key, self._once_compiled(key, family, template.routine, (template.finish, sizes)))
+        _retention.add(built.weight, partial(getattr, built.routine, "runs"), partial(self.entries.pop, key, None))
+        request.device.tuner.watch(built.plan, built.routine, may_vary, partial(self._choice_changed, key))
         entry: Entry = built.finish, ()
         self.entries[key] = entry = self._once_compiled(key, family, built.routine, entry) if family else entry
         return entry
-
-    def _build(self, key: Key, request: Request, family: Family | None) -> Built:
-        built = build(request, keys.is_captured(key))
-        _retention.add(built.weight, partial(getattr, built.routine, "runs"), partial(self.entries.pop, key, None))
-        request.device.tuner.watch(built.plan, built.routine, may_vary, partial(self._choice_changed, key))
-        if family:
-            family.learn(key, request, built)
-        return built
 
     def _choice_changed(self, key: Key) -> None:
         self.entries.pop(key, None)

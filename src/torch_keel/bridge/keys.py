@@ -36,6 +36,11 @@ def family_of(
     return tuple([length(each) if type(real) in SIZES else each for each, real in zip(key, like or key)])
 
 
+def to_keep(key: Sequence[object]) -> tuple[object, ...]:
+    """An equal key with plain tuples, which the garbage collector stops looking at."""
+    return tuple([tuple(each) if type(each) is torch.Size else each for each in key])
+
+
 def is_captured(key: Sequence[object]) -> bool:
     return bool(key[0])
 

@@ -91,18 +91,20 @@ class Family:
                     within, best = max(ratios, default=1), (template.finish, sizes)
         return best
 
-    def learn(self, key: Key, request: Request, real: Built) -> None:
+    def learn(self, key: Key, request: Request, real: Built) -> Template | None:
         """Takes a call that had to be planned, and makes a template from it if that is likely to pay."""
         self._misses += 1
         is_thrifty = self._wasted >= _FREE_TEMPLATES + 2 * self._used and self._misses % 16
         if self._misses <= _FIRST_PLANS or is_thrifty or len(self._templates) >= _MOST_TEMPLATES:
-            return
+            return None
         if any(type(_tried(each.sizes, key)) is tuple for each in self._templates):
-            return  # it was planned for the tuner's sake
+            return None  # it was planned for the tuner's sake
         self._wasted += 1
-        if traced := trace(key, request, real):
-            self._templates.append(Template(*traced, key))
-            self._retention.add(real.weight + 16, self._runs, self._forget)
+        if not (traced := trace(key, request, real)):
+            return None
+        self._templates.append(template := Template(*traced, key))
+        self._retention.add(real.weight + 16, self._runs, self._forget)
+        return template
 
     def _runs(self) -> int:
         return sum(each.routine.runs for each in self._templates)

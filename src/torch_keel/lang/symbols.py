@@ -24,6 +24,9 @@ class Sized(NamedTuple):
     place: int
 
 
+_sized = functools.lru_cache(maxsize=1024)(Sized)  # plans share them, which spares the garbage collector
+
+
 def resolved(value: T | Sized, sizes: Sequence[Any]) -> T:
     return sizes[value.place] if type(value) is Sized else value  # type: ignore[return-value]
 
@@ -178,6 +181,10 @@ class Symbol:
     def __bool__(self) -> bool:
         return bool(self != 0)
 
+    def __deepcopy__(self, memo: object) -> Symbol:
+        """As `dataclasses.astuple` asks for. A real copy would take its guards to a copy of the trace."""
+        return self
+
     def __repr__(self) -> str:
         """For messages. Text that serves as a key must be made from `pinned` values."""
         return repr(self.value)
@@ -327,7 +334,7 @@ class Trace:
         value = _known(value)
         if type(value) is not Symbol:
             return value
-        return self.kept.setdefault(value.number, (Sized(len(self.kept)), value))[0]
+        return self.kept.setdefault(value.number, (_sized(len(self.kept)), value))[0]
 
     def close(self) -> None:
         self._is_open = False

@@ -37,6 +37,13 @@ class Program:
         self.faults = function.faults
 
 
+class Compiled(NamedTuple):
+    """A variant's program, and what gives its program for paged operands. All launches of the variant share this."""
+
+    program: Program
+    paged: Callable[[], Program]
+
+
 Store = Callable[[Hashable, Callable[[], Program]], Program]  # takes a key, and what traces its program if need be
 
 
@@ -48,15 +55,15 @@ class Programs:
     ) -> None:
         self._limits, self._emit, self._store = limits, emit, store
         self.seconds = 0.0  # spent tracing
-        self._by_variant: OrderedDict[Hashable, Program] = OrderedDict()
+        self._by_variant: OrderedDict[Hashable, Compiled] = OrderedDict()
         self._by_code: OrderedDict[object, Program] = OrderedDict()
 
-    def get(self, variant: Variant, lowering: Lowering, must_exist: bool = False) -> Program:
+    def get(self, variant: Variant, lowering: Lowering, must_exist: bool = False) -> Compiled:
         kernel, signature, options, size = variant
         # By type as well, since 1, 1.0 and True are equal.
         key = (kernel, signature, tuple((name, type(value), value) for name, value in options.items()), size, lowering)
-        program = self._by_variant.get(key)
-        if program is not None:
+        found = self._by_variant.get(key)
+        if found is not None:
             with contextlib.suppress(KeyError):  # another thread has dropped it
                 self._by_variant.move_to_end(key)
         elif must_exist:
@@ -64,7 +71,8 @@ class Programs:
         else:
             started, new = time.perf_counter(), self._store(key, partial(self._trace, variant, lowering))
             same = (new.code, tuple(new.faults), frozenset(new.reads), frozenset(new.writes))
-            program = self._by_variant[key] = self._by_code.setdefault(same, new)
+            program = self._by_code.setdefault(same, new)
+            found = self._by_variant[key] = Compiled(program, partial(self._paged, variant, lowering))
             for cache in (self._by_variant, self._by_code):
                 if len(cache) > self._limits.most_programs:
                     cache.popitem(last=False)
@@ -73,7 +81,10 @@ class Programs:
             if program is new:
                 for observer in observers:
                     observer(program)
-        return program
+        return found
+
+    def _paged(self, variant: Variant, lowering: Lowering) -> Program:
+        return self.get(variant, lowering._replace(paged=True)).program
 
     def _trace(self, variant: Variant, lowering: Lowering) -> Program:
         kernel, signature, options, size = variant

@@ -10,7 +10,7 @@ from typing import Any
 from torch_keel.lang.arguments import Packing
 from torch_keel.lang.symbols import peek
 from torch_keel.lang.target import Lowering
-from torch_keel.plans.programs import Program, Variant
+from torch_keel.plans.programs import Compiled, Program, Variant
 from torch_keel.plans.view import View
 
 
@@ -32,15 +32,16 @@ class Step:
     """`cost` is that of one workgroup. `leaves` are the arguments that travel as bits."""
 
     def __init__(
-        self, op: str, program: Program, variant: Variant, lowering: Lowering, leaves: list[Any], groups: int
+        self, op: str, compiled: Compiled, variant: Variant, lowering: Lowering, leaves: list[Any], groups: int
     ) -> None:
         self.op, self.groups, self.cost, self.varies, self.flops = op, groups, 1.0, False, 0.0
-        self.program, self.variant, self.lowering, self.leaves = program, variant, lowering, leaves
+        self.program, self.paged_program = compiled
+        self.variant, self.lowering, self.leaves = variant, lowering, leaves
         packing = Packing(lowering)
         packing.put("q", 0)  # the first workgroup
         packing.add(leaves)
         packing.put("Q", 0)  # where to report a fault
-        self.arguments = Arguments(packing, program)
+        self.arguments = Arguments(packing, self.program)
         regions = [each for part in (packing, *(table for _, table in packing.tables)) for each in part.regions]
         self.views: list[View] = [view for _, view, _ in regions]
         self.read_views: list[View] = [view for _, view, name in regions if name in self.program.reads]

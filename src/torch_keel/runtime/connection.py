@@ -102,15 +102,16 @@ class Connection:
         return seconds
 
     def _require_operands(self, run: Run) -> None:
-        if all([each.blocks for each in run.storages[: run.routine.operands]]):
+        storages = run.storages
+        if not (absent := [slot for slot in range(run.routine.operands) if not storages[slot].blocks]):
             return
-        name, reads, writes, overwritten, _ = run.effects
-        absent = [slot for slot in range(run.routine.operands) if not run.storages[slot].blocks]
-        whole = {slot for slot in absent if resolved(overwritten.get(slot), run.sizes) == run.storages[slot].nbytes}
+        name, overwritten = run.effects.name, run.effects.overwritten
+        reads, writes = set(run.effects.reads), set(run.effects.writes)
+        whole = {slot for slot in absent if resolved(overwritten.get(slot), run.sizes) == storages[slot].nbytes}
         # Those that it overwrites come last: a storage must not be given memory for a run that is then refused.
         for slot in sorted(absent, key=lambda each: each in whole and each not in reads):
             if slot in reads or slot in writes:
-                self._require(run.storages[slot], slot in whole and slot not in reads, name)
+                self._require(storages[slot], slot in whole and slot not in reads, name)
 
     def _require(self, storage: Storage, is_overwritten: bool, name: str) -> None:
         """A storage whose memory is gone can be written whole, and nothing else."""

@@ -86,7 +86,8 @@ def bind(op: OpOverload, *args: Any, **kwargs: Any) -> Call:
         element = (
             common if rounds and type_ is not k.boolean and getattr(value, "element", None) is not common else None
         )
-        if type(value) in (int, float) and (value == parameter.default_value or value in definition.special):
+        is_real = isinstance(value, int | float) and not isinstance(value, bool)
+        if is_real and (value == parameter.default_value or value in definition.special):
             arguments.append(operands.Argument(type_, element, k.pinned(value)))
             continue
         arguments.append(operands.Argument(type_, element))

@@ -9,7 +9,7 @@ import bisect
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch_keel.drivers.interface import Recorder
@@ -30,75 +30,54 @@ Keep = Callable[[Any], Any]  # gives what to store for a value: `Sized`, if that
 
 
 class Form:
-    """A launch's arguments, or one of its tables, with each stretch of fields that a run does not change as one."""
+    """A launch's arguments, or one of its tables, with each stretch of fields that a run does not change as one.
+
+    It keeps tuples, since the garbage collector stops looking at one that holds only numbers and strings.
+    """
 
     __slots__ = ("addresses", "codes", "late", "pack", "size", "sized", "tables", "values")
 
-    def __init__(self) -> None:
-        self.codes: list[str] = []
-        self.values: Values = []
-        self.addresses: list[tuple[int, int, int | Sized | None]] = []  # place, slot, offset; None if it is not used
-        self.sized: list[tuple[int, Sized]] = []
-        self.late: list[int] = []
-        self.tables: list[tuple[int, Form]] = []
+    def __init__(
+        self,
+        codes: Iterable[str],
+        values: Iterable[Any],
+        addresses: Iterable[tuple[int, int, int | Sized | None]],  # place, slot, offset; None if it is not used
+        sized: Iterable[int],  # places
+        late: Iterable[int],
+        tables: Iterable[tuple[int, Form]],
+    ) -> None:
+        self.codes, self.values, self.addresses = tuple(codes), tuple(values), tuple(addresses)
+        self.sized, self.late, self.tables = tuple(sized), tuple(late), tuple(tables)
+        self.pack, self.size = _layout("".join(self.codes))
 
     @staticmethod
     def of(arguments: Arguments, keep: Keep, ends_in_report: bool = False) -> Form:
-        form, regions, tables = Form(), {each[0]: each[1:] for each in arguments.regions}, dict(arguments.tables)
+        regions, tables = {each[0]: each[1:] for each in arguments.regions}, dict(arguments.tables)
         late = {place for place, _, _ in arguments.late}
         changing = {*regions, *tables, *late, *[len(arguments.codes) - 1] * ends_in_report}
-        end, codes, values = 0, "", []
-        for place, (code, value) in enumerate(zip(arguments.codes, arguments.values)):
-            size = _SIZES[code]
-            codes += "x" * (-end % size)
-            end += -end % size + size
-            if place not in changing:
-                codes += code
-                values.append(value)
-                continue
-            form._add_stretch(codes, values, keep)
-            codes, values, at = "", [], len(form.codes)
-            if place in regions:
-                form.addresses.append((at, regions[place][0], keep(regions[place][1])))
-            elif place in tables:
-                form.tables.append((at, Form.of(tables[place], keep)))
-            elif place in late:
-                form.late.append(at)
-            form.codes.append(code)
-            form.values.append(0)
-        form._add_stretch(codes, values, keep)
-        return form._finished()
-
-    def _add_stretch(self, codes: str, values: Values, keep: Keep) -> None:
-        if codes:
-            layout = _layout(codes)
-            data = keep(through(layout.pack, *values))
-            if type(data) is Sized:
-                self.sized.append((len(self.codes), data))
-            self.codes.append(f"{layout.size}s")
-            self.values.append(data)
-
-    def _finished(self) -> Form:
-        layout = _layout("".join(self.codes))
-        self.pack, self.size = layout.pack, layout.size
-        return self
+        codes, values, places = _in_stretches(arguments, changing, keep)
+        return Form(
+            codes,
+            values,
+            [(at, regions[place][0], keep(regions[place][1])) for place, at in places.items() if place in regions],
+            [at for at, value in enumerate(values) if type(value) is Sized],
+            [at for place, at in places.items() if place in late],
+            [(at, Form.of(tables[place], keep)) for place, at in places.items() if place in tables],
+        )
 
     def paged(self) -> Form:
         """The paged lowering takes the address of a page table after each buffer's."""
-        form, places = Form(), [place for place, _, _ in self.addresses]
-        form.codes, form.values = self.codes.copy(), self.values.copy()
+        codes, values, places = list(self.codes), list(self.values), [place for place, _, _ in self.addresses]
         for place in reversed(places):
-            form.codes.insert(place + 1, "Q")
-            form.values.insert(place + 1, 0)
+            codes.insert(place + 1, "Q")
+            values.insert(place + 1, 0)
 
         def moved(place: int) -> int:
             return place + bisect.bisect_left(places, place)
 
-        form.addresses = [(moved(place), slot, offset) for place, slot, offset in self.addresses]
-        form.sized = [(moved(place), value) for place, value in self.sized]
-        form.late = list(map(moved, self.late))
-        form.tables = [(moved(place), table.paged()) for place, table in self.tables]
-        return form._finished()
+        addresses = [(moved(place), slot, offset) for place, slot, offset in self.addresses]
+        tables = [(moved(place), table.paged()) for place, table in self.tables]
+        return Form(codes, values, addresses, map(moved, self.sized), map(moved, self.late), tables)
 
     def starts(self) -> list[int]:
         """The byte at which each value starts."""
@@ -106,8 +85,37 @@ class Form:
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(codes: str) -> struct.Struct:
-    return struct.Struct(f"={codes}")
+def _layout(codes: str) -> tuple[Callable[..., bytes], int]:
+    """What packs such fields, and their size."""
+    layout = struct.Struct(f"={codes}")
+    return layout.pack, layout.size
+
+
+def _in_stretches(arguments: Arguments, changing: set[int], keep: Keep) -> tuple[list[str], Values, dict[int, int]]:
+    """The codes and the values with each stretch packed, and the new place of each field that changes."""
+    codes: list[str] = []
+    values: Values = []
+    places, end, stretch, first = {}, 0, "", 0
+
+    def pack_up_to(place: int) -> None:
+        if stretch:
+            pack, size = _layout(stretch)
+            codes.append(f"{size}s")
+            values.append(keep(through(pack, *arguments.values[first:place])))
+
+    for place, code in enumerate(arguments.codes):
+        size = _SIZES[code]
+        stretch += "x" * (-end % size)
+        end += -end % size + size
+        if place not in changing:
+            stretch += code
+            continue
+        pack_up_to(place)
+        stretch, first, places[place] = "", place + 1, len(codes)
+        codes.append(code)
+        values.append(0)
+    pack_up_to(len(arguments.codes))
+    return codes, values, places
 
 
 def fill(
@@ -119,14 +127,14 @@ def fill(
     pages: BySlot | None = None,
 ) -> Values:
     """`bases` has the address of each slot's first element, and `write` stores a table and gives its address."""
-    values = form.values.copy()
+    values = list(form.values)
     for place, slot, offset in form.addresses:
         if offset is not None:
             values[place] = bases[slot] + resolved(offset, sizes) if offset else bases[slot]
             if pages is not None:
                 values[place + 1] = pages[slot]
-    for place, value in form.sized:
-        values[place] = resolved(value, sizes)
+    for place in form.sized:
+        values[place] = resolved(values[place], sizes)
     for place in form.late:
         values[place] = next(late)
     for place, table in form.tables:

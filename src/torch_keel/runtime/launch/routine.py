@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch_keel.lang.symbols import Sized, resolved, through
@@ -28,7 +28,7 @@ class Launch:
 
     def __init__(self, plan: Plan, step: Step, pipelines: Pipelines, keep: Keep, waits: bool, first_late: int) -> None:
         self.op, self.program, self.pipeline = step.op, step.program, pipelines.of(step.program)
-        self.paged_program = partial(plan.programs.get, step.variant, step.lowering._replace(paged=True))
+        self.paged_program = step.paged_program
         self.form = Form.of(step.arguments, keep, ends_in_report=bool(step.program.faults))
         self.groups: int | Sized = keep(step.groups)
         self.cost: float | Sized = keep(step.cost)
@@ -59,8 +59,8 @@ class Launch:
 class Accesses(NamedTuple):
     """The slots that some steps only read, and those that they write."""
 
-    reads: list[int]
-    writes: list[int]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
 
     @staticmethod
     def of(steps: Iterable[Step]) -> Accesses:
@@ -68,7 +68,13 @@ class Accesses(NamedTuple):
         for step in steps:
             reads.update(step.reads)
             writes.update(step.writes)
-        return Accesses(sorted(reads - writes), sorted(writes))
+        return _shared(Accesses(tuple(sorted(reads - writes)), tuple(sorted(writes))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared(accesses: Accesses) -> Accesses:
+    """Most routines have one of a few."""
+    return accesses
 
 
 class Run(NamedTuple):
@@ -91,7 +97,8 @@ class Routine:
 
     def __init__(self, plan: Plan, pipelines: Pipelines, keep: Keep = lambda value: value) -> None:
         scratch, waves = set(plan.scratch), plan.waves()
-        self.name, self.operands, self.indirect, self.scratch = plan.name, plan.operands, plan.indirect, plan.scratch
+        self.name, self.operands, self.indirect = plan.name, plan.operands, plan.indirect
+        self.scratch = tuple(plan.scratch)
         self.plan: Plan | None = None  # for a capture, which takes it apart
         self.launches: list[Launch] = []
         self.conversions: list[tuple[int, Callable[[Any], float]]] = []  # for each late argument, its source
@@ -101,15 +108,16 @@ class Routine:
                 self.launches.append(Launch(plan, step, pipelines, keep, waits, len(self.conversions)))
                 parts = (step.arguments, *(table for _, table in step.arguments.tables))
                 self.conversions += [late[1:] for part in parts for late in part.late]
-        self.pipelines = list({launch.pipeline: None for launch in self.launches})
+        self.pipelines = tuple({launch.pipeline: None for launch in self.launches})
         # Only its first wave can conflict with earlier work, and only its last with later work.
         self.first, self.last = Accesses.of(waves[0] if waves else ()), Accesses.of(waves[-1] if waves else ())
         self.earlier = Accesses.of(step for wave in waves[:-1] for step in wave)
         overwritten = {slot: keep(nbytes) for slot, nbytes in plan.overwritten.items()}
-        self.effects = Effects(plan.name, plan.reads - scratch, plan.writes - scratch, overwritten, plan.origins)
+        reads, writes = (tuple(sorted(slots - scratch)) for slots in (plan.reads, plan.writes))
+        self.effects = Effects(plan.name, reads, writes, overwritten, plan.origins)
         self.allocations: dict[int, int | Sized] = dict(enumerate(map(keep, plan.allocations), plan.operands))
-        self.blocks: list[Request | Sized] = [keep(through(request_for, nbytes)) for nbytes in plan.allocations]
-        self.kept = [slot for slot in self.allocations if slot not in scratch]
+        self.blocks: tuple[Request | Sized, ...] = tuple([keep(through(request_for, n)) for n in plan.allocations])
+        self.kept = tuple([slot for slot in self.allocations if slot not in scratch])
         self.nbytes: int | Sized = keep(sum(plan.allocations))
         self.seconds = math.inf  # of its last run. So a first run leaves the backlog at once, and starts to compile
         self.runs = 0

@@ -113,7 +113,7 @@ class _Shortcut:
     def _record(self) -> None:
         source, routine, barriers = self.source, self._routine, self._barriers
         self._commands = source.let(self._batch.commands)
-        reads = [slot for slot in routine.first.reads if slot not in routine.scratch]  # as yet, that holds nothing
+        reads = tuple(slot for slot in routine.first.reads if slot not in routine.scratch)  # that holds nothing yet
         if tests := conflicts(*picked(routine.first._replace(reads=reads), self._storages), source.let(barriers.epoch)):
             source.add(f"if {' or '.join(['{}'] * len(tests))}: {{}}", *tests, barriers.between_kernels())
         for number, launch in enumerate(routine.launches):
@@ -125,8 +125,8 @@ class _Shortcut:
 
     def _stamp(self, accesses: Accesses, epoch: Any) -> None:
         """A borrowed block remembers only its last use, as a storage that is read does."""
-        borrowed = [slot for slot in accesses.writes if slot in self._routine.scratch]
-        owned = [slot for slot in accesses.writes if slot not in borrowed]
+        borrowed = tuple(slot for slot in accesses.writes if slot in self._routine.scratch)
+        owned = tuple(slot for slot in accesses.writes if slot not in borrowed)
         stamp(*picked(Accesses(accesses.reads + borrowed, owned), self._storages), epoch)
 
     def _launch(self, number: int, launch: Launch) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn, TypeVar
 
 from torch_keel.drivers.adapter import Adapter
@@ -104,7 +104,7 @@ class Supervisor:
         if self.journal and self.journal.due(waiting_anyway=True):
             self.journal = Journal(connection)
 
-    def compile(self, connection: Connection, pipelines: list[Pipeline]) -> bool:
+    def compile(self, connection: Connection, pipelines: Collection[Pipeline]) -> bool:
         self.pipelines.start(pipelines, connection.driver)
         return self.pipelines.are_ready(pipelines)
 
