@@ -89,6 +89,7 @@ def launches(monkeypatch):
         assert len(planned) <= 100 and sum(planned) <= 1e9, f"{len(planned)} launches, of {sum(planned):.0e} in all"
         launch(plan, kernel, groups, size, *args, cost=cost, **options)
 
+    devices.get(0)  # opening it launches the checks of its features
     forget_plans()
     monkeypatch.setattr(Plan, "launch", counted)
     return planned
