@@ -85,7 +85,8 @@ def launches(monkeypatch):
     planned, launch = [], Plan.launch
 
     def counted(plan, kernel, groups, size, *args, cost=1, **options):
-        planned.append(groups * size * cost)
+        if not plan.is_symbolic:  # a template repeats the plan that was just built
+            planned.append(groups * size * cost)
         assert len(planned) <= 100 and sum(planned) <= 1e9, f"{len(planned)} launches, of {sum(planned):.0e} in all"
         launch(plan, kernel, groups, size, *args, cost=cost, **options)
 

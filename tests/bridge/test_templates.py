@@ -97,6 +97,16 @@ def test_ops_that_build_their_integers_into_a_kernel_have_templates(builds, func
     assert max(collections.Counter(builds).values()) < 10
 
 
+def test_sizes_that_allow_no_useful_width_share_a_template(builds):
+    def planner(plan, x):
+        return fill(plan, plan.empty((1,), x.element), x.width(-1, 8, least=4))
+
+    op = planning.operation(planner, "width")
+    assert [op(torch.ones(n, device="keel")).item() for n in (6, 10, 11, 13, 14)] == [1] * 5
+    assert builds.count("width") == 2
+    assert [op(torch.ones(n, device="keel")).item() for n in (12, 16, 18)] == [4, 4, 1]
+
+
 def test_a_copied_symbol_keeps_its_guards():
     def planner(plan, x):
         return fill(plan, plan.empty(x.shape, x.element), int(copy.deepcopy(x.shape)[0] > 5))

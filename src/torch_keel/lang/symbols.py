@@ -277,15 +277,18 @@ def note(condition: object) -> None:
         raise AssertionError
 
 
-def widest(most: int, *sizes: int) -> int:
-    """The largest power of two, up to `most`, that divides all the sizes: how many elements one access can take."""
-    if Symbol not in map(type, sizes):
-        return math.gcd(most, *sizes)
-    width = math.gcd(pinned(most), *map(peek, sizes))
-    bits = functools.reduce(operator.or_, sizes)
-    note(bits & (width - 1) == 0)
-    with preference():
-        note(width == most or bits & width)
+def widest(most: int, *sizes: int, least: int = 2) -> int:
+    """The largest power of two, up to `most`, that divides all the sizes: how many elements one access can take.
+
+    It is 1 if it would be less than `least`. Say so where a narrow access is of no use: then one plan serves them all.
+    """
+    width = math.gcd(most, *map(peek, sizes))
+    width = width if width >= least else 1
+    if Symbol in map(type, sizes):
+        bits, wider = functools.reduce(operator.or_, sizes), max(2 * width, least)
+        note(bits & (width - 1) == 0)
+        with preference():
+            note(wider > most or bits & (wider - 1))
     return width
 
 

@@ -88,7 +88,7 @@ class View(Region):
         """Contiguous in some order of its axes."""
         return self.permute(self.order).is_contiguous
 
-    def width(self, axis: int = -1, most: int = 16) -> int:
+    def width(self, axis: int = -1, most: int = 16, least: int = 2) -> int:
         """How many neighbours along an axis one access can take, at each multiple of that number."""
         count = min(most, 16 // self.element.size)
         axis %= max(self.ndim, 1)
@@ -96,7 +96,10 @@ class View(Region):
             return 1
         others = [stride for i, stride in enumerate(self.strides) if i != axis and self.shape[i] > 1]
         start, odd = divmod(self.misalignment + self.offset, self.element.size)
-        return 1 if odd else widest(count, start, self.shape[axis], *others)
+        return 1 if odd else widest(count, start, self.shape[axis], *others, least=least)
+
+    def has_width(self, width: int, axis: int = -1) -> bool:
+        return self.width(axis, width, least=width) == width
 
     def restride(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> View:
         """Another layout, which starts `skip` elements on."""

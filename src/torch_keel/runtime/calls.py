@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch_keel.runtime.launch.routine import Run
+from torch_keel.runtime.launch.routine import Fields, Run
 from torch_keel.runtime.storage.storage import Storage
 
-__all__ = ["Run"]
+__all__ = ["Fields", "Run"]
 
 
 class Place(NamedTuple):
@@ -39,7 +39,6 @@ class Resize(NamedTuple):
 
 
 Call = Run | Place | Free | Write | Resize
-Fields = tuple[Any, ...]  # a Run's, in a plain tuple, which is made and freed several times as fast
 
 _NAMES = {Place: "empty", Free: "free", Write: "copy_", Resize: "resize_"}
 

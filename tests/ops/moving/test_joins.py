@@ -27,6 +27,22 @@ def test_channels_last_is_kept_only_if_all_have_it():
     same_as_cpu(lambda x: (torch.cat([x, x], 1), torch.cat([x, x.contiguous()])), x, strides=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16, torch.float32, torch.complex64])
+def test_two_small_tensors_take_one_launch(launches, dtype):
+    cache = torch.randint(100, (2, 3, 90, 64)).to(dtype)
+    for pieces in [
+        lambda x: torch.cat([x, x[:, :, :1]], 2),
+        lambda x: torch.cat([x[..., 32:], x[..., :32]], 3),
+        lambda x: torch.cat([x[..., 1:4], x.flip(0)[..., 5::2]], 3),
+        lambda x: torch.stack([x[0].mT, x[1].mT], 1),
+    ]:
+        same_as_cpu(pieces, cache, rtol=0, atol=0)
+    first, second = cache.to("keel"), cache[:, :, :7].to("keel")
+    launches.clear()
+    torch.cat([first, second], 2)
+    assert len(launches) == 1
+
+
 def test_ten_thousand_tensors_take_few_launches():
     def planner(plan, x):
         result = joins.cat(plan, [x.select(0, i) for i in range(10_000)])

@@ -187,6 +187,22 @@ def test_launches_that_are_quicker_than_their_estimates_come_to_share_submission
         assert mine.submitted < 30
 
 
+def test_submissions_shrink_towards_the_point_at_which_the_host_last_waited():
+    pace, left = Pace(replace(limits_of(ADAPTER), worth_submitting=1e-4)), []
+    for _ in range(2):
+        gathered = 0.0
+        for _ in range(1000):
+            if (gathered := gathered + 4e-6) >= pace.enough:
+                pace.submitted(gathered, 0.0, is_alone=False)
+                pace.ended(gathered, was_last=True)
+                gathered = 0.0
+        left.append(gathered)
+        pace.submitted(gathered, 0.0, is_alone=False)
+        pace.ended(gathered, was_last=True)
+        pace.waited()
+    assert left[0] > 5e-4 and left[1] < 1e-4
+
+
 def test_easy_data_never_earns_a_kernel_a_large_slice():
     speed = Speed(limits := limits_of(ADAPTER))
     for _ in range(10):

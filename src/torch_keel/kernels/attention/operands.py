@@ -24,10 +24,13 @@ class Operand(NamedTuple):
 
     @classmethod
     def of(cls, view: View, fixed: bool = True) -> Operand:
-        """A sixth axis, in front, is that of the splits. `fixed` features are part of the kernel's identity."""
+        """A sixth axis, in front, is that of the splits. `fixed` features are part of the kernel's identity.
+
+        Others are a mask's keys, whose number changes from batch to batch. Each width is more kernels to compile.
+        """
         split = view.strides[0] if view.ndim == 6 else k.Const(0)
         image, head, member, position, step = view.strides[-5:]
-        features, width = view.shape[-1], view.width(-1, 8)
+        features = view.shape[-1]
         return cls(
             k.passed(view),
             (image, head, split),
@@ -35,7 +38,7 @@ class Operand(NamedTuple):
             known(position),
             known(step),
             k.Const(features) if fixed else features,
-            k.Const(width if width >= 4 else 1),
+            k.Const(view.width(-1, 8 if fixed else 4, least=4)),
         )
 
 

@@ -96,7 +96,7 @@ def _patches(x: View, outputs: tuple[int, ...], window: Window, pixels_are_outer
         outer, depth = (pixels, items) if pixels_are_outer else (items, pixels)
         shape, strides = zip((groups, x.strides[1]), *outer, *depth)
         return Matrix.of(x.restride(shape, strides, -k.as_int(dot(window.padding, space))), 1, len(outer))
-    width = x.width(2, 8) if last else 1
+    width = x.width(2, 8, least=4) if last else 1
     strides = (
         x.strides[0],
         x.strides[1] if groups > 1 else k.Const(0),
@@ -107,7 +107,7 @@ def _patches(x: View, outputs: tuple[int, ...], window: Window, pixels_are_outer
     inputs = window.bounds(x.shape[3:])
     return Patches(
         *(k.passed(x), strides, inputs, divisors((0, *outputs)), k.passed(k.Divisor(channels)) if last else None),
-        *(window, pixels_are_outer, last == pixels_are_outer, k.Const(width if width >= 4 else 1)),
+        *(window, pixels_are_outer, last == pixels_are_outer, k.Const(width)),
     )
 
 

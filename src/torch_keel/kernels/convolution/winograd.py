@@ -67,7 +67,7 @@ class _Blocks(NamedTuple):
     def of(cls, view: View, step: int, padding: Sequence[int] = (0, 0)) -> _Blocks:
         strides = (*view.strides[:-1], known(view.strides[-1]))
         known_numbers = k.Const(step), tuple(map(k.Const, padding))
-        return cls(k.passed(view), strides, view.shape[2:], *known_numbers, view.width(-1, 4) == 4)
+        return cls(k.passed(view), strides, view.shape[2:], *known_numbers, view.has_width(4))
 
     def runs(self, at: Values, size: int) -> Iterator[tuple[int, int, int, Size, Value]]:
         """Each access to a block: its row, its first column, its length, its offset, and whether it is inside."""

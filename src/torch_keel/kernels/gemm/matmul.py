@@ -36,7 +36,7 @@ def _is_few_tokens(rows: int, weights: View) -> bool:
     """Whether it is a few rows times a large layer of halves, which is bound by memory as a packed one is."""
     if weights.element not in (k.float16, k.bfloat16) or not _THIN < rows <= FEW_TOKENS:
         return False
-    return weights.numel >= _LARGE_LAYER and min(weights.shape) >= _LARGE_SIDE and weights.width() == 8
+    return weights.numel >= _LARGE_LAYER and min(weights.shape) >= _LARGE_SIDE and weights.has_width(8)
 
 
 def multiply(

@@ -71,9 +71,9 @@ class Matrix(NamedTuple):
         along_depth = steps[2] <= steps[1] if along_depth is None else along_depth
         groups.append(groups.pop(2 if along_depth else 1))
         joined = view.restride(sum((sizes for sizes, _ in groups), ()), sum((each[0] for _, each in groups), ()))
-        width = joined.width(-1, 8) if joined.shape[-1] > 1 else 1
+        width = joined.width(-1, 8, least=4) if joined.shape[-1] > 1 else 1
         axes = [Axes.of(view.shape[part], view.strides[part]) for part in parts]
-        return cls(k.passed(view), axes[0], axes[1], axes[2], along_depth, k.Const(width if width >= 4 else 1))
+        return cls(k.passed(view), axes[0], axes[1], axes[2], along_depth, k.Const(width))
 
     def at_outer(self, batch: Value, outer: Value) -> Size:
         return self.batch.offset(batch) + self.outer.offset(outer)

@@ -112,6 +112,6 @@ def _launch(
     if are_many:
         many, partials, splits = partials, plan.empty((batch, 1, rows, columns), partials.element), 1
         reduce(plan, Sum(type_), [partials], [many], [1])
-    width, size, count = k.widest(4, columns), plan.target.group_size(), batch * rows * columns
+    width, size, count = k.widest(4, columns, least=4), plan.target.group_size(), batch * rows * columns
     arguments = (partials, result, count, splits, divisors((batch, rows, columns)))
     plan.launch(sum_splits, ceil_div(count, size * width), size, *arguments, cost=splits * width, width=width)

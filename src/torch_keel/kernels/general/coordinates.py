@@ -84,7 +84,7 @@ class Run(NamedTuple):
 
     @classmethod
     def of(cls, view: View, width: int) -> Run:
-        vector = width > 1 and view.width(-1, width) * view.element.size >= min(16, width * view.element.size)
+        vector = width > 1 and view.has_width(min(width, 16 // view.element.size))
         *outer, inner = view.strides
         return cls(k.passed(view), (*outer, known(inner)), vector)
 

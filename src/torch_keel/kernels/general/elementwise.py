@@ -112,8 +112,8 @@ def _transpose(plan: Plan, target: View, source: View) -> bool:
         return False
     across = strides[1].index(1)
     to, of = (view.restride(shape, each).movedim(across, -2) for view, each in zip((target, source), strides))
-    width = min(to.width(-1, 8), of.width(-2, 8))
-    if width < 4:
+    width = min(to.width(-1, 8, least=4), of.width(-2, 8, least=4))
+    if width == 1:
         return False
     # Neighbouring invocations take a few blocks along the target's axis, then go on along the source's.
     *outer, rows, columns = to.shape

@@ -58,7 +58,7 @@ def _tables(
         rows, groups = [], 0
         for views, operands in entries[start : start + MOST_ROWS]:
             size = views[0].numel
-            aligned = all(view.restride([width], [1]).width(0, width) == width for view in views)
+            aligned = all(view.restride([width], [1]).has_width(width) for view in views)
             rows.append(_Row(groups, size, size - size % width if aligned else 0, operands))
             groups += ceil_div(size, piece)
         yield rows, groups

@@ -124,7 +124,7 @@ def _team(x: View, length: int, size: int, most: int, usual: int) -> tuple[int, 
         is_strided, is_long = x.strides[-1] != 1, length >= 64
         if length > size * most or (is_strided and length > 16):
             return None
-    width = 4 if is_long and x.width(-1, 4) == 4 else 1
+    width = 4 if is_long and x.has_width(4) else 1
     with k.preference():
         usual = min(usual, _USUAL_RUNS * width)
         lanes = 1 if length <= 4 else 8 if length <= 16 else 32 if length <= 32 * usual else size

@@ -237,7 +237,7 @@ def _suits_abreast(target: k.Target, reducer: Reducer, view: View, axis: int, le
     with k.preference():
         is_large = length >= _LONG_COLUMN and view.numel >= _LONG_COLUMN * target.parallel * 32
     is_small = sum(type_.bits for type_ in reducer.state) <= 96
-    return is_large and is_small and not target.emulated and view.width(axis, _ABREAST) == _ABREAST
+    return is_large and is_small and not target.emulated and view.has_width(_ABREAST, axis)
 
 
 @task

@@ -179,7 +179,8 @@ def _launch(
     if length <= _SHORT:
         lanes = 1
     elif adjacent or rows == 1:
-        lanes = 32 if length <= 64 * runs * width or rows >= 32 * target.parallel else size
+        with k.preference():
+            lanes = 32 if length <= 64 * runs * width or rows >= 32 * target.parallel else size
     else:
         lanes = 1 if rows >= size else size // min(32, power_of_two(max(rows, 4)))
     blocks, steps = ceil_div(rows, size // lanes), ceil_div(length, lanes * runs * width)

@@ -30,7 +30,7 @@ def _word(at: Values, mask: Buffer, length: Value) -> Value:
 
 def pack(plan: Plan, mask: View) -> tuple[View, View]:
     """A bit for each element, in row-major order; and for each word, how many are set up to its end."""
-    if not (mask.element is k.bool8 and mask.is_contiguous and mask.restride((16,), (1,)).width() == 16):
+    if not (mask.element is k.bool8 and mask.is_contiguous and mask.restride((16,), (1,)).has_width(16)):
         mask = copy(plan, plan.empty(mask.shape, k.bool8), mask)
     words = plan.empty((ceil_div(mask.numel, 32),), k.uint32)
     ends = plan.empty(words.shape, counter_for(mask.numel))

@@ -67,7 +67,7 @@ def product_with_int4(plan: Plan, x: View, tiles: View, group: int, scales: View
         f"{name}: an input of shape {list(x.shape)} does not suit weights of {list(tiles.shape)} in groups of {group}",
     )
     expect_shape(name, "scales and zeros", scales, (x.shape[1] // group, rows, 2))
-    if not scales.is_contiguous or scales.width(-1, 2) < 2:
+    if not scales.is_contiguous or not scales.has_width(2):
         scales = copy(plan, plan.empty(scales.shape, scales.element), scales)
     codes, row_step = k.passed(contiguous(plan, tiles)), tiles.shape[1] * 32 * words
     weights = Tiles(codes, row_step, k.Const(words), k.passed(scales), rows, k.Const(group))

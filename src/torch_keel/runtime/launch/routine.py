@@ -92,6 +92,9 @@ class Run(NamedTuple):
         return self.routine.effects
 
 
+Fields = tuple[Any, ...]  # a Run's, in a plain tuple, which is made and freed several times as fast
+
+
 class Routine:
     """For the garbage collector's sake it keeps few objects, and so not its plan. Its launches are in order."""
 
@@ -121,7 +124,7 @@ class Routine:
         self.nbytes: int | Sized = keep(sum(plan.allocations))
         self.seconds = math.inf  # of its last run. So a first run leaves the backlog at once, and starts to compile
         self.runs = 0
-        self.shortcut: Callable[[tuple[Any, ...]], bool] | None = None  # takes a run's fields
+        self.shortcut: Callable[[Fields], bool] | None = None
         self.recording: Any = None  # the replayer's
         self.generation = -1  # the launcher's, when the shortcut or the recording was made
 

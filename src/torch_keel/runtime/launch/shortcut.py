@@ -12,10 +12,9 @@ from typing import Any
 from torch_keel.drivers.limits import Limits
 from torch_keel.lang.symbols import Sized, resolved
 from torch_keel.plans.codegen import Source
-from torch_keel.runtime.calls import Fields, as_call
 from torch_keel.runtime.launch import arguments
 from torch_keel.runtime.launch.launcher import picked
-from torch_keel.runtime.launch.routine import Accesses, Launch, Routine, Run
+from torch_keel.runtime.launch.routine import Accesses, Fields, Launch, Routine, Run
 from torch_keel.runtime.launch.timing import OVERHEAD, SHORT
 from torch_keel.runtime.memory.allocator import Allocator, occupy
 from torch_keel.runtime.storage.pool import give_back
@@ -43,7 +42,7 @@ class _Shortcut:
         self.source = source = Source()
         self._routine, self._limits, self._ring = routine, limits, stream.arguments
         fields, self._stream = source.name("fields"), source.constant(stream)
-        self._run = source.constant(as_call)(fields)
+        self._run = source.constant(Run._make)(fields)
         self._barriers = source.constant(stream.barriers)
         me, storages, offsets, self._late, self._sizes, _ = source.unpack(fields, len(Run._fields))
         self._storages = source.unpack(storages, routine.operands + len(routine.allocations))
