@@ -192,6 +192,9 @@ def bound(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     return functools.partial(function, *(type(x).from_param(x.value) if hasattr(x, "value") else x for x in args))
 
 
+_function_type = functools.cache(ctypes.PYFUNCTYPE)  # it makes a new class at each call
+
+
 def quick_function(device: Any, name: str, result: Any = None) -> Callable[..., Any]:
     """A device function that keeps the GIL. Pass handles and 64-bit values as ctypes objects."""
-    return ctypes.PYFUNCTYPE(result)(number(library().vkGetDeviceProcAddr(device, name.encode())))
+    return _function_type(result)(number(library().vkGetDeviceProcAddr(device, name.encode())))
