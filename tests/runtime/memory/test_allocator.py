@@ -8,7 +8,7 @@ import torch
 from fake_driver import ADAPTER
 from rig import MiB, rig
 from torch_keel.drivers.limits import limits_of
-from torch_keel.runtime.memory import host
+from torch_keel.runtime.memory import allocator, host
 from torch_keel.settings import settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:keel.\\d")
@@ -24,6 +24,19 @@ def test_many_small_storages_share_a_few_slabs():
             r.device.discard(storage)
         r.device.empty_cache()
         assert r.device.memory_stats()["reserved"] <= 2 * MiB
+
+
+def test_slabs_that_tensors_have_outgrown_go_back_to_the_driver(monkeypatch):
+    monkeypatch.setattr(allocator, "_MOST_SLACK", 8 * MiB)
+    with rig(1024 * MiB) as r:
+        for size in range(17, 40):
+            r.device.discard(r.allocate(size * MiB))
+        assert r.device.memory_stats()["peak_reserved"] <= 80 * MiB
+        objects = r.objects
+        for size in [20, 39, 5, 30] * 5:
+            r.device.reset_peaks()
+            r.device.discard(r.allocate(size * MiB))
+        assert r.device.memory_stats()["slabs"] <= 3 and r.objects == objects
 
 
 def test_the_coldest_spill_with_one_warning_and_come_back_when_there_is_room():

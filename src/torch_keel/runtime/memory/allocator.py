@@ -47,6 +47,7 @@ class Allocator:
         self._is_plentiful = False  # blocks may be cut larger than they need be
         self._page = 1 << limits.target.page_bits
         self.allocated = self.peak_allocated = self.peak_reserved = self._spare = 0
+        self._earlier_peak = 0  # from before the peaks were last reset
 
     # What there is
 
@@ -135,6 +136,7 @@ class Allocator:
             self.peak_allocated = allocated + borrowed
 
     def reset_peaks(self) -> None:
+        self._earlier_peak = max(self._earlier_peak, self.peak_allocated)
         self.peak_allocated, self.peak_reserved = self.allocated, self.reserved("device")
 
     @contextmanager
@@ -214,9 +216,16 @@ class Allocator:
             if tier == "device" and self._has_slack(size):
                 self._grow(pool, pool.wanted(size) if generous else size)
             block = pool.take(size, generous=generous) or (pool.take(size) if generous else None)
+        if block is None and release and tier == "device" and self._is_outgrown(size):
+            self.release(tier)
         if block is None and (self._grow(pool, size) or (release and self.release(tier) and self._grow(pool, size))):
             block = pool.take(size)
         return block
+
+    def _is_outgrown(self, size: int) -> bool:
+        """Where sizes change, the slabs that were made for smaller tensors would otherwise pile up."""
+        peak = max(self._earlier_peak, self.peak_allocated, self.allocated + size)
+        return self.reserved("device") + size > 7 * peak // 4 + _MOST_SLACK
 
     def _has_slack(self, size: int) -> bool:
         """Where memory is plentiful, a little more lets a loop keep a block of each size, which saves the host time."""
