@@ -19,6 +19,7 @@ import harness
 import torch_keel  # noqa: F401
 from torch_keel.bridge.cache import forget_plans
 from torch_keel.drivers.webgpu import shader
+from torch_keel.lang.symbols import peek
 from torch_keel.plans import programs
 from torch_keel.plans.plan import Plan
 from torch_keel.runtime import devices
@@ -85,8 +86,7 @@ def launches(monkeypatch):
     planned, launch = [], Plan.launch
 
     def counted(plan, kernel, groups, size, *args, cost=1, **options):
-        if not plan.is_symbolic:  # a template repeats the plan that was just built
-            planned.append(groups * size * cost)
+        planned.append(peek(groups) * peek(size) * peek(cost))
         assert len(planned) <= 100 and sum(planned) <= 1e9, f"{len(planned)} launches, of {sum(planned):.0e} in all"
         launch(plan, kernel, groups, size, *args, cost=cost, **options)
 

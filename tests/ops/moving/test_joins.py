@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from harness import run_planner, same_as_cpu
+from torch_keel.bridge.cache import forget_plans
 from torch_keel.ops.moving import joins
 
 
@@ -38,6 +39,7 @@ def test_two_small_tensors_take_one_launch(launches, dtype):
     ]:
         same_as_cpu(pieces, cache, rtol=0, atol=0)
     first, second = cache.to("keel"), cache[:, :, :7].to("keel")
+    forget_plans()  # or a template would be traced as well, and counted
     launches.clear()
     torch.cat([first, second], 2)
     assert len(launches) == 1
