@@ -141,7 +141,7 @@ class Elementwise(Authored):
         given = [x for x in args if isinstance(x, Tensor)]
         library.device_index(self._name, [x for x in given if x.ndim or not x.is_cpu])
         if any(each.is_floating_point or each.is_complex for each in self.examined(args).results):
-            if self._backward and torch.is_grad_enabled() and any(x.requires_grad for x in given):
+            if self._backward and tensors.are_recorded(*given):
                 return _Differentiable.apply(self, *args)
             library.refuse_gradients(self._name, args, "Give torch.keel.elementwise a `backward` function")
         args = [x.clone() if isinstance(x, Tensor) and library.is_lazy(x) else x for x in args]

@@ -99,9 +99,15 @@ class _Source:
             if type(symbol.same) is not Symbol and not any(type(each) is Symbol for each, _ in symbol.guards.values()):
                 return
         if symbol.low > symbol.implied_low:
-            self._far[symbol.low].append(symbol) if symbol.low <= -_FAR else self._test(symbol, ">=", symbol.low)
+            if symbol.low <= -_FAR:
+                self._far[symbol.low].append(symbol)
+            else:
+                self._test(symbol, ">=", symbol.low)
         if symbol.high < math.inf:
-            self._far[symbol.high].append(symbol) if symbol.high >= _FAR else self._test(symbol, "<=", symbol.high)
+            if symbol.high >= _FAR:
+                self._far[symbol.high].append(symbol)
+            else:
+                self._test(symbol, "<=", symbol.high)
         for (sign, _), (other, prefers) in symbol.guards.items():
             if sign != "!=" or type(other) is Symbol or symbol.low <= other <= symbol.high:
                 self._test(symbol, sign, other, prefers)

@@ -35,7 +35,7 @@ class Backlog:
             call = self._first()
             if isinstance(call, Run) and not self._is_ready(call, wait):
                 return False
-            self._perform_first()
+            self._perform_first(call)
             left -= 1
         return True
 
@@ -84,9 +84,8 @@ class Backlog:
                 raise Interruption
         return True
 
-    def _perform_first(self) -> None:
+    def _perform_first(self, call: Call | Lease) -> None:
         """The call stays in its place until it is over, so that `abandon` can find one that was cut short."""
-        call = self._first()
         if isinstance(call, Lease):
             self.calls.popleft()
             if (storage := leases.end(call)) is None:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from torch_keel.runtime.launch.routine import Fields, Run
 from torch_keel.runtime.storage.storage import Storage
 
-__all__ = ["Fields", "Run"]
+__all__ = ["Call", "Fields", "Free", "Place", "Resize", "Run", "Write"]
+__all__ += ["as_call", "made_by", "name_of", "needed_by", "written_by"]
 
 
 class Place(NamedTuple):
@@ -44,7 +45,7 @@ _NAMES = {Place: "empty", Free: "free", Write: "copy_", Resize: "resize_"}
 
 
 def as_call(call: Call | Fields) -> Call:
-    return tuple.__new__(Run, call) if type(call) is tuple else call  # type: ignore[return-value]
+    return Run._make(call) if type(call) is tuple else call  # type: ignore[return-value]
 
 
 def name_of(call: Call) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from torch_keel import lang as k
-from torch_keel.bridge import registry
+from torch_keel.bridge import registry, tensors
 from torch_keel.bridge.ask_cpu import on_stand_ins
 from torch_keel.bridge.checks import require
 from torch_keel.bridge.planning import operation, planned
@@ -116,8 +116,7 @@ def solve_ex(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = Fa
 
 def _solve_under_autograd(a: Tensor, b: Tensor, **options: bool) -> Any:
     """Only a gradient needs the factors, which take as much memory and time to write as the matrices do to read."""
-    backward = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
-    if backward or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+    if tensors.are_recorded(a, b) or forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         result, _, _, info = aten._linalg_solve_ex.default(a, b, **options)
         return result, info
     with torch._C._AutoDispatchBelowAutograd():

@@ -42,12 +42,12 @@ class Form:
         codes: Iterable[str],
         values: Iterable[Any],
         addresses: Iterable[tuple[int, int, int | Sized | None]],  # place, slot, offset; None if it is not used
-        sized: Iterable[int],  # places
-        late: Iterable[int],
+        late: Iterable[int],  # places
         tables: Iterable[tuple[int, Form]],
     ) -> None:
         self.codes, self.values, self.addresses = tuple(codes), tuple(values), tuple(addresses)
-        self.sized, self.late, self.tables = tuple(sized), tuple(late), tuple(tables)
+        self.late, self.tables = tuple(late), tuple(tables)
+        self.sized = tuple([place for place, value in enumerate(self.values) if type(value) is Sized])
         self.pack, self.size = _layout("".join(self.codes))
 
     @staticmethod
@@ -60,7 +60,6 @@ class Form:
             codes,
             values,
             [(at, regions[place][0], keep(regions[place][1])) for place, at in places.items() if place in regions],
-            [at for at, value in enumerate(values) if type(value) is Sized],
             [at for place, at in places.items() if place in late],
             [(at, Form.of(tables[place], keep)) for place, at in places.items() if place in tables],
         )
@@ -77,7 +76,7 @@ class Form:
 
         addresses = [(moved(place), slot, offset) for place, slot, offset in self.addresses]
         tables = [(moved(place), table.paged()) for place, table in self.tables]
-        return Form(codes, values, addresses, map(moved, self.sized), map(moved, self.late), tables)
+        return Form(codes, values, addresses, map(moved, self.late), tables)
 
     def starts(self) -> list[int]:
         """The byte at which each value starts."""

@@ -71,7 +71,7 @@ class Pace:
         self._update()
 
     def waited(self) -> None:
-        if self._since_waiting > 2 * self._limits.worth_submitting:
+        if self._since_waiting > 2 * self._limits.worth_submitting:  # or a second read would hide the step before it
             self._stretch = self._since_waiting
         self._since_waiting = 0.0
         self._update()
